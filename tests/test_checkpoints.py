@@ -12,7 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import adablock_optax as ab
-from tests import reference
+from tests import reference, released
 from tests.family import every_optimizer, make, take_steps, tree
 from tests.helpers import assert_trees_close, normal, run, step_errors
 
@@ -132,6 +132,23 @@ def test_version_1_sketch_resumes(name):
     assert step_errors(found, expected[12:]).max() < 1e-3
 
 
+@every_optimizer
+def test_version_1_state_of_a_whole_model_takes_the_steps_that_it_would_have(name):
+    saved, gradients = (released.load(FIXTURES / "v1" / "model" / f"{stem}.msgpack") for stem in (name, "gradients"))
+    tx = released.optimizer(name)
+    fresh = tx.init(released.LEAVES)
+    state = serialization.from_state_dict(fresh, saved["state"])
+    assert_trees_close(serialization.to_state_dict(state), saved["state"], 0)
+    assert jax.tree.map(jax.typeof, state) == jax.tree.map(jax.typeof, fresh)
+
+    _, updates = released.take_steps(tx, state, gradients["after"])
+    assert_trees_close(updates.pop("half"), saved["updates"].pop("half"), 2**-7)
+    assert_trees_close(updates, saved["updates"], 1e-4)
+
+
 def test_the_default_partition_is_part_of_the_format():
-    params = {"kernel": jnp.ones((100, 3)), "bias": jnp.ones(3)}
-    assert ab.adablock(0.1).init(params)[0].nu["kernel"].shape == (100, 3, 9)
+    """Blocks of 16 and of 17 have states of one shape, so this looks at which coordinates step together."""
+    gradients, tx = {"kernel": normal(40, 100, 3), "bias": normal(40, 3)}, ab.scale_by_adablock()
+    updates, _ = run(tx, gradients)
+    for name, blocks in {"kernel": reference.runs((100, 3), 16, 0), "bias": reference.singletons((3,))}.items():
+        assert step_errors(updates[name], reference.directions(gradients[name], blocks))[-3:].max() < 1e-3

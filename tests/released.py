@@ -1,0 +1,60 @@
+"""Checkpoints of a whole model, as a release wrote them, and the steps that it took next.
+
+`python tests/released.py FOLDER`, with a release on the path, writes them. They are never written again:
+`fixtures/v1/model` is from commit bf25bad. Every optimizer keeps its default arguments, which are part of the format.
+"""
+
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import serialization
+
+import adablock_optax as ab
+
+STEPS_BEFORE, STEPS_AFTER = 40, 3
+LEAVES = {
+    "conv": {"kernel": jnp.ones((2, 2, 5, 2))},
+    "dense": {"kernel": jnp.ones((19, 2)), "bias": jnp.ones(2)},  # Blocks of 16, and a short last one.
+    "embed": {"embedding": jnp.ones((5, 3))},
+    "half": {"kernel": jnp.ones((4, 3), jnp.bfloat16)},
+    "linear": {"weight": jnp.ones((2, 7))},
+    "query": {"kernel": jnp.ones((6, 2, 2))},
+    "temperature": jnp.ones(()),
+}
+
+
+def optimizer(name):
+    return getattr(ab, name)(*([] if name.startswith("scale_by") else [0.01]))
+
+
+def take_steps(tx, state, gradients):
+    """Returns the last state and the stacked updates."""
+    return jax.lax.scan(lambda state, gradient: tx.update(gradient, state, LEAVES)[::-1], state, gradients)
+
+
+def load(path):
+    return serialization.msgpack_restore(path.read_bytes())
+
+
+def save(folder, names):
+    rng = np.random.default_rng(0)
+    before, after = (
+        jax.tree.map(lambda x, steps=steps: rng.normal(size=(steps, *x.shape)).astype(x.dtype), LEAVES)
+        for steps in (STEPS_BEFORE, STEPS_AFTER)
+    )
+    folder.mkdir(parents=True)
+    (folder / "gradients.msgpack").write_bytes(serialization.to_bytes({"before": before, "after": after}))
+    for name in names:
+        tx = optimizer(name)
+        state, _ = take_steps(tx, tx.init(LEAVES), before)
+        _, updates = take_steps(tx, state, after)
+        (folder / f"{name}.msgpack").write_bytes(serialization.to_bytes({"state": state, "updates": updates}))
+
+
+if __name__ == "__main__":
+    from tests.family import OPTIONS
+
+    save(Path(sys.argv[1]), OPTIONS)
