@@ -17,7 +17,7 @@ from sklearn.datasets import dump_svmlight_file
 import adablock_optax as ab
 from benchmarks import accelerator, online, race
 from benchmarks.harness import data, report
-from benchmarks.harness.study import SEEDS, Study, search
+from benchmarks.harness.study import LIBRARY, SEEDS, Study, search
 from benchmarks.harness.training import Contender, Setting, Task, Trainer
 from benchmarks.paper.terms import MLP
 from tests.helpers import ROOT, assert_trees_close, normal, python
@@ -86,6 +86,24 @@ def test_a_race_is_recorded_and_never_run_twice(task, tmp_path, monkeypatch):
     assert repeated[0]["loss at 20 steps"] != rows[0]["loss at 20 steps"]
     monkeypatch.delattr(Trainer, "run")
     assert race.compete(Study(tmp_path / "runs.jsonl", task, contenders), 40) == (target, entries)
+
+
+@pytest.mark.parametrize("changed", ["stages/moments.py", "solvers/native/csrc/algorithm/resolvents.h"])
+def test_a_change_to_the_library_repeats_its_runs_and_not_the_baselines(task, tmp_path, monkeypatch, changed):
+    contenders = {"AdamW": ADAM, "AdaBlock": Contender(lambda tuned: ab.adablock(tuned.schedule), 0.01)}
+
+    def optimizers_recorded_after_a_study_with(library):
+        monkeypatch.setattr("benchmarks.harness.study.LIBRARY", library)
+        study = Study(tmp_path / "runs.jsonl", task, contenders)
+        for name in contenders:
+            study.run(name, Setting(0.01, 0.9, 2, 0))
+        return [json.loads(line)["optimizer"] for line in study.path.read_text("utf-8").splitlines()]
+
+    same, edited = (shutil.copytree(LIBRARY, tmp_path / name) for name in ("same", "edited"))
+    (edited / changed).write_text("")
+    assert optimizers_recorded_after_a_study_with(LIBRARY) == ["AdamW", "AdaBlock"]
+    assert optimizers_recorded_after_a_study_with(same) == ["AdamW", "AdaBlock"]
+    assert optimizers_recorded_after_a_study_with(edited) == ["AdamW", "AdaBlock", "AdaBlock"]
 
 
 def test_loaders_check_their_files(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """Runs of several optimizers on one task: recorded, tuned and timed."""
 
+import functools
 import hashlib
 import json
 import math
@@ -11,12 +12,27 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
+import adablock_optax as ab
 from benchmarks.harness import report, timing
 from benchmarks.harness.training import Contender, Setting, Shape, Task, Trainer, warmup_cosine
 
 SEEDS = (1, 2, 3)
 TUNING_SEEDS = (0, 4, 5)  # Apart from the others, so that results are free of the tuning's luck.
 CURVE_POINTS = 20
+LIBRARY = Path(ab.__file__).parent
+
+
+@functools.cache
+def source_digest(folder: Path) -> str:
+    """A short hash of the Python, C++ and CUDA files in a folder."""
+    files = sorted(path for path in folder.rglob("*") if path.suffix in (".py", ".h", ".cc", ".cu"))
+    contents = [(path.relative_to(folder).as_posix(), path.read_text("utf-8")) for path in files]
+    return hashlib.sha256(repr(contents).encode()).hexdigest()[:12]
+
+
+def is_ours(node: Any) -> bool:
+    """Whether a node of an optimizer's state is one of the library's."""
+    return type(node).__module__.startswith(ab.__name__)
 
 
 def search(loss: Callable[[float], float], start: float, runs: int, factor: float) -> dict[float, float]:
@@ -42,7 +58,10 @@ def search(loss: Callable[[float], float], start: float, runs: int, factor: floa
 
 
 class Study:
-    """Each finished run is a line of the file at `path`, and is never run again."""
+    """Each finished run is a line of the file at `path`, and is not run again.
+
+    A run of one of our optimizers records a digest of the library's source, and counts only while that is the same.
+    """
 
     def __init__(
         self, path: Path, task: Task, contenders: Mapping[str, Contender], shape: Shape = warmup_cosine
@@ -50,16 +69,28 @@ class Study:
         self.path, self.task = path, task
         self.trainers = {name: Trainer(task, contender, shape) for name, contender in contenders.items()}
         path.parent.mkdir(parents=True, exist_ok=True)
+        self.libraries = {name: self._library(name) for name in contenders}
         records = map(json.loads, path.read_text("utf-8").splitlines()) if path.exists() else []
-        self.records = {(record["optimizer"], *(record[key] for key in Setting._fields)): record for record in records}
+        self.records = {
+            (record["optimizer"], *(record[key] for key in Setting._fields)): record
+            for record in records
+            if record.get("library") == self.libraries.get(record["optimizer"])
+        }
+
+    def _library(self, name: str) -> str | None:
+        """The library's digest, or None for a baseline that does not use it."""
+        trainer = self.trainers[name]
+        _, state = jax.eval_shape(trainer.start, Setting(trainer.contender.rate, trainer.contender.knobs[0], 1, 0))
+        return source_digest(LIBRARY) if any(map(is_ours, jax.tree.leaves(state, is_leaf=is_ours))) else None
 
     def run(self, name: str, setting: Setting) -> dict[str, Any]:
         """The record of one run. Tuning runs never see the test data."""
         if (name, *setting) not in self.records:
-            trainer, tag = self.trainers[name], hashlib.sha256(repr((name, setting)).encode()).hexdigest()[:12]
+            trainer, library = self.trainers[name], self.libraries[name]
+            tag = hashlib.sha256(repr((name, setting, library)).encode()).hexdigest()[:12]
             variables, losses = trainer.run(setting, self.path.with_suffix(f".{tag}.checkpoint"), label=name)
             metrics = {"validation": trainer.evaluate(variables, self.task.validation)}
-            record = {"optimizer": name, **setting._asdict()}
+            record = {"optimizer": name, **setting._asdict()} | ({"library": library} if library else {})
             if setting.seed in SEEDS:
                 metrics["test"] = trainer.evaluate(variables, self.task.test) | self.task.score(variables)
                 parts = np.array_split(losses, min(CURVE_POINTS, len(losses)))
