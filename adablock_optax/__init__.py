@@ -16,6 +16,8 @@ from adablock_optax.partitions.describe import Description, describe
 from adablock_optax.partitions.rules import Blocks, Diagonal, Full, Groups, Rule
 from adablock_optax.sketch.ada_fd import AdaFDState, ada_fd, ada_fd_dual_averaging, scale_by_ada_fd
 from adablock_optax.solvers.dispatch import solver_in_use
+from adablock_optax.solvers.interface import Solver
+from adablock_optax.solvers.problem import Operands, Scalars
 from adablock_optax.stages.clip import ClipSpectrumState, clip_spectrum
 from adablock_optax.stages.mask import RandomLayerMaskState, random_layer_mask
 from adablock_optax.stages.moments import BlockMomentsState, block_moments
@@ -34,9 +36,12 @@ __all__ = [
     "Diagonal",
     "Full",
     "Groups",
+    "Operands",
     "PreconditionState",
     "RandomLayerMaskState",
     "Rule",
+    "Scalars",
+    "Solver",
     "ada_fd",
     "ada_fd_dual_averaging",
     "adablock",

@@ -1,8 +1,56 @@
-"""`python -m adablock_optax.build`: compiles the native solver in place, for the installed jaxlib."""
+"""`python -m adablock_optax.build`: compiles the native solvers in place, for the installed jaxlib."""
 
 import argparse
+import multiprocessing
+import os
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
 
-from adablock_optax.solvers.native import toolchain
+from adablock_optax.solvers import platforms
+from adablock_optax.solvers.native import cpu, cuda, library, toolchain, trial
+
+
+def _fault(platform: str, path: Path) -> str | None:
+    """Loads a library as the optimizers would, and tries it if there is a device. Says what went wrong, if anything."""
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Another job may be using the card.
+    solver = cpu.CpuSolver(path) if platform == "cpu" else cuda.CudaSolver(path=path)
+    loaded = library.load(path, cpu.TARGET if platform == "cpu" else cuda.CudaSolver.target, platform)
+    if isinstance(loaded, str):
+        return loaded
+    device = platforms.local_device(platform)
+    return None if device is None else trial.fault(solver.solve_locally, device, 16)
+
+
+def _fault_in_new_process(platform: str, path: Path) -> str | None:
+    """A library can crash the process that loads it."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        try:
+            return process.submit(_fault, platform, path).result()
+        except BrokenProcessPool:
+            return "crashed the process that loaded it"
+
+
+def _advice(platform: str, fault: str) -> str:
+    variable, compiler = toolchain.COMPILER_VARIABLES[platform], " ".join(toolchain.compiler(platform))
+    if platform == "cpu" and ("GLIBCXX" in fault or "CXXABI" in fault):
+        return (
+            "That compiler's C++ library is newer than the one that Python loads. Use the system's compiler, or link "
+            f'the library in: CXX="{compiler} -static-libstdc++" python -m adablock_optax.build'
+        )
+    needs = " It needs a Turing card or newer, and a driver for that compiler's CUDA." if platform == "cuda" else ""
+    return f"It was built by '{compiler}'.{needs} To use another compiler, name it in {variable}."
+
+
+def install(platform: str, flags: tuple[str, ...] = (), architectures: tuple[int, ...] | None = None) -> None:
+    """Builds a library, and puts it in place only once it has loaded. A process that has the old one keeps that."""
+    with tempfile.TemporaryDirectory(dir=toolchain.HERE) as folder:
+        print(toolchain.build(platform, Path(folder), flags, architectures), end="")
+        built = toolchain.library_path(platform, Path(folder))
+        if fault := _fault_in_new_process(platform, built):
+            raise toolchain.BuildError(f"The new {platform} library {fault}. {_advice(platform, fault)}")
+        built.replace(toolchain.library_path(platform))
 
 
 def main() -> None:
@@ -10,12 +58,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m adablock_optax.build", description=main.__doc__)
     parser.add_argument("--platform", choices=toolchain.PLATFORMS, help="build only this library")
     parser.add_argument("--registers", action="store_true", help="print each CUDA kernel's registers and spills")
+    parser.add_argument(
+        "--architectures", type=int, nargs="+", metavar="SM", help="build for these GPUs only, such as 90 for an H100"
+    )
     args = parser.parse_args()
-    platforms = [args.platform] if args.platform else ["cpu", *["cuda"] * toolchain.has_compiler("cuda")]
-    for platform in platforms:
+    wanted = [args.platform] if args.platform else toolchain.PLATFORMS
+    for platform in wanted:
+        if platform == "cuda" and not args.platform and not toolchain.has_compiler("cuda"):
+            print("There is no nvcc, so no CUDA solver. For a GPU, install the `cuda` extra and run this again.")
+            continue
+        print(f"Compiling the {platform} solver", flush=True)
         flags = ("-Xptxas=-v",) if args.registers and platform == "cuda" else ()
         try:
-            print(toolchain.build(platform, flags=flags), end="")
+            install(platform, flags, args.architectures and tuple(args.architectures))
         except (toolchain.BuildError, OSError) as error:
             parser.exit(1, f"{error}\n")
         print(f"Built {toolchain.library_path(platform)}")

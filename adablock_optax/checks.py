@@ -30,6 +30,17 @@ def static_int(name: str, value: Any, minimum: float = -math.inf) -> int:
     return int(value)
 
 
+def float_dtype(name: str, value: Any) -> np.dtype:
+    """Returns a real floating dtype."""
+    try:
+        dtype = np.dtype(value)
+    except TypeError:
+        dtype = None
+    if value is None or dtype is None or not jax.dtypes.issubdtype(dtype, np.floating):
+        raise TypeError(f"`{name}` must be a floating dtype, got {value!r}.")
+    return dtype
+
+
 def _known_number(name: str, value: Any) -> float | None:
     if not isinstance(value, numbers.Real | np.ndarray | np.generic | jax.Array) or np.ndim(value):  # type: ignore[arg-type]
         raise TypeError(f"`{name}` must be a number, got {value!r}.")

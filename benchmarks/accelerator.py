@@ -19,7 +19,7 @@ import numpy as np
 import optax
 
 import adablock_optax as ab
-from adablock_optax.solvers import native
+from adablock_optax.solvers import platforms
 from adablock_optax.solvers.native import toolchain
 from benchmarks.baselines.muon import hidden_kernels
 from benchmarks.baselines.plain_adablock import plain_adablock
@@ -175,7 +175,7 @@ def main() -> None:
     parser.add_argument("--small", action="store_true", help="tiny models, to try the command on a CPU")
     parser.add_argument("--output", type=Path, help="default: a file in benchmarks/results named after the card")
     args = parser.parse_args()
-    platform, card = native.default_platform(), jax.devices()[0].device_kind
+    platform, card = platforms.default_platform(), jax.devices()[0].device_kind
     output = args.output or report.RESULTS / f"accelerator-{re.sub(r'[^a-z0-9]+', '-', card.lower())}.json"
     solvers = ["native", "eigh"] if platform in toolchain.PLATFORMS else ["eigh"]
     if "native" in solvers and not toolchain.library_path(platform).exists():

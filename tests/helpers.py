@@ -10,6 +10,7 @@ import optax
 import pytest
 
 ROOT = Path(__file__).parent.parent
+NATIVE = Path(__file__).parent / "native"
 both_solvers = pytest.mark.parametrize("solver", ["eigh", "native"])
 
 

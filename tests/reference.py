@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 
 FLOOR32 = 8 * float(np.finfo(np.float32).eps)
+FLOOR64 = 8 * float(np.finfo(np.float64).eps)
 
 
 def runs(shape, size, axes):

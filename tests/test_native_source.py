@@ -1,40 +1,37 @@
-"""Each CPU kernel, and the CUDA thread's function built for the host, under AddressSanitizer and UBSan."""
+"""Each CPU kernel, and the CUDA kernel on an emulation of CUDA, under sanitizers."""
 
-import re
+import functools
 import shutil
 import subprocess
-from pathlib import Path
 
+import cpuinfo
 import numpy as np
 import pytest
 
 from adablock_optax.solvers.native import toolchain
 from tests import reference
+from tests.helpers import NATIVE
+
+SIZES = (1, 2, 3, 4, 7, 8, 9, 10, 16, 25, 32, 33, 64, 65, 128)
+TOLERANCES = {"float32": 1e-3, "float64": 1e-10}
+MEMORY_SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+both_dtypes = pytest.mark.parametrize("dtype", TOLERANCES)
 
 
 def build_driver(folder, compiler, kernels):
-    command = [*compiler, "-std=c++17", "-pthread", "-I", toolchain.SOURCES]
-    inputs = [Path(__file__).with_name("native_driver.cc"), toolchain.SOURCES / "algorithm" / "quadrature.cc"]
-    for name, flags in kernels.items():
-        inputs.append(folder / f"{name}.o")
-        subprocess.run([*command, *flags, "-c", toolchain.SOURCES / "cpu" / "kernel.cc", "-o", inputs[-1]], check=True)
-    subprocess.run([*command, *inputs, "-o", folder / "driver"], check=True)
+    command = [*compiler, "-std=c++17", "-Wno-psabi", "-I", toolchain.SOURCES]
+    units = {name: [*flags, toolchain.SOURCES / "cpu" / "kernel.cc"] for name, flags in kernels.items()}
+    objects = toolchain.compile_objects(command, units | {"driver": [NATIVE / "driver.cc"]}, folder)
+    quadrature = toolchain.SOURCES / "algorithm" / "quadrature.cc"
+    subprocess.run([*command, *objects, quadrature, "-o", folder / "driver"], check=True)
     return folder / "driver"
 
 
-@pytest.fixture(scope="module")
-def sanitized(tmp_path_factory):
-    flags = ["-Og", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    return build_driver(
-        tmp_path_factory.mktemp("driver"), [*toolchain.compiler("cpu"), *flags], toolchain.cpu_kernels()
-    )
-
-
-@pytest.fixture(scope="module")
-def problems():
-    """The driver's input for random shapes, and for each problem the expected result and peaks."""
-    rng, stream, answers = np.random.default_rng(0), [], []
-    for index, size in enumerate(np.repeat([1, 2, 3, 4, 7, 8, 9, 10, 16, 25, 32, 64, 128], 3)):
+@functools.cache
+def problems(sizes):
+    """For random shapes, the driver's header and arrays, and the expected result and peaks."""
+    rng, cases = np.random.default_rng(0), []
+    for index, size in enumerate(np.repeat(sizes, 3)):
         spectrum, amsgrad = index % 3 > 0, index % 3 == 2
         inner = rng.choice([1, 3, 70]) if size <= 16 else rng.integers(1, 4)
         shape, slots = (rng.integers(1, 3), rng.integers(size, 3 * size + 1), inner), size // 2 + rng.integers(1, 3)
@@ -43,53 +40,63 @@ def problems():
         peaks, result, new_peaks = np.zeros((3, np.prod(shape)))
         for block in reference.runs(shape, size, 1):
             matrix = reference.with_spectrum(rng, rng.uniform(0.05, 2, len(block)))
-            moment[block], peaks[block] = (
-                reference.pack(matrix, slots),
-                amsgrad * np.sort(rng.uniform(0, 4, len(block))),
-            )
+            moment[block] = reference.pack(matrix, slots)
+            peaks[block] = amsgrad * np.sort(rng.uniform(0, 4, len(block)))
             result[block], new_peaks[block] = reference.solve(2 * matrix, direction[block], 0.01, bounds, peaks[block])
-        stream.append(np.array([*shape, size, slots, spectrum, amsgrad], np.int64).tobytes())
-        stream += [
-            np.asarray(x, np.float32).tobytes() for x in ([2, 0.01, *bounds], moment, direction, *[peaks] * amsgrad)
-        ]
-        answers += [result, *[new_peaks] * amsgrad]
-    return b"".join(stream), np.concatenate(answers)
+        header = np.array([*shape, size, slots, spectrum, amsgrad], np.int64)
+        arrays = np.concatenate([[2, 0.01, *bounds], moment.ravel(), direction, *[peaks] * amsgrad])
+        cases.append((header, arrays, np.concatenate([result, *[new_peaks] * amsgrad])))
+    return cases
 
 
-def check(problems, *command):
-    done = subprocess.run(command, input=problems[0], capture_output=True)
-    if done.returncode == 77:
-        pytest.skip("this processor cannot run that kernel")
+def check(command, dtype="float32", sizes=SIZES):
+    stream = b"".join(header.tobytes() + arrays.astype(dtype).tobytes() for header, arrays, _ in problems(sizes))
+    done = subprocess.run([*command, dtype], input=stream, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
-    np.testing.assert_allclose(np.frombuffer(done.stdout, np.float32), problems[1], atol=1e-3)
+    expected = np.concatenate([answers for _, _, answers in problems(sizes)])
+    np.testing.assert_allclose(np.frombuffer(done.stdout, dtype), expected, rtol=0, atol=TOLERANCES[dtype])
 
 
-@pytest.mark.parametrize("kernel", ["baseline", "avx2", "best", "cuda"])
-def test_random_shapes_under_sanitizers(sanitized, problems, kernel):
-    check(problems, sanitized, kernel)
+@pytest.fixture(scope="module")
+def sanitized(tmp_path_factory):
+    """A kernel whose instructions this processor lacks is built at its width from ordinary ones."""
+    kernels, supported = toolchain.cpu_kernels(), cpuinfo.get_cpu_info().get("flags", [])
+    for name, flag, width in (("avx2", "avx2", 32), ("avx512", "avx512dq", 64)):
+        if name in kernels and flag not in supported:
+            kernels[name] = (f"-DADABLOCK_KERNEL=solve_{name}", f"-DADABLOCK_REGISTER_BYTES={width}")
+    compiler = [*toolchain.compiler("cpu"), "-Og", *MEMORY_SANITIZERS]
+    return build_driver(tmp_path_factory.mktemp("driver"), compiler, kernels)
+
+
+@both_dtypes
+@pytest.mark.parametrize("kernel", toolchain.cpu_kernels())
+def test_cpu_kernels_on_random_shapes(sanitized, kernel, dtype):
+    check([sanitized, kernel], dtype)
+
+
+@pytest.mark.parametrize(
+    ("sanitizers", "sizes"),
+    [(MEMORY_SANITIZERS, SIZES), (("-fsanitize=thread",), (3, 8, 16, 25, 33, 65))],
+    ids=["memory", "races"],
+)
+def test_the_cuda_kernel_on_random_shapes(tmp_path, sanitizers, sizes):
+    compiler = [*toolchain.compiler("cpu"), "-Og", *sanitizers, "-DEMULATE_CUDA", "-I", NATIVE / "emulated"]
+    check([build_driver(tmp_path, compiler, {}), "cuda"], sizes=sizes)
 
 
 @pytest.mark.skipif(
     not all(map(shutil.which, ["aarch64-linux-gnu-g++", "qemu-aarch64"])), reason="needs an Arm emulator"
 )
-def test_arm(problems, tmp_path):
-    compiler = ["aarch64-linux-gnu-g++", "-O1", "-static"]
-    check(problems, "qemu-aarch64", build_driver(tmp_path, compiler, toolchain.cpu_kernels("aarch64")), "best")
+def test_arm(tmp_path):
+    driver = build_driver(tmp_path, ["aarch64-linux-gnu-g++", "-O1", "-static"], toolchain.cpu_kernels("aarch64"))
+    for dtype in TOLERANCES:
+        check(["qemu-aarch64", driver, "best"], dtype)
 
 
 @pytest.mark.skipif(
     "avx2" not in toolchain.cpu_kernels() or not shutil.which("qemu-x86_64"), reason="needs an x86 emulator"
 )
-def test_a_processor_with_no_avx(problems, tmp_path):
+def test_a_processor_with_no_avx(tmp_path):
     driver = build_driver(tmp_path, [*toolchain.compiler("cpu"), "-O1"], toolchain.cpu_kernels())
-    check(problems, "qemu-x86_64", "-cpu", "Nehalem", driver, "best")
-
-
-@pytest.mark.skipif(not toolchain.has_compiler("cuda"), reason="needs nvcc")
-def test_cuda_compiles_with_small_blocks_in_registers(tmp_path):
-    report = toolchain.build("cuda", tmp_path, ("-Xptxas=-v",), targets=("-arch=sm_90",))
-    kernels = re.findall(
-        r"solve_kernelILNS_6MethodE0ENS_5FixedILi(\d+)E.*\n.*?(\d+) bytes stack frame, (\d+) bytes spill", report
-    )
-    assert sorted(int(size) for size, _, _ in kernels) == [4, 8, 9, 10, 16]
-    assert all(int(stack) <= 128 and int(spilled) <= 128 for _, stack, spilled in kernels), kernels
+    for dtype in TOLERANCES:
+        check(["qemu-x86_64", "-cpu", "Nehalem", driver, "best"], dtype)

@@ -113,10 +113,11 @@ def test_family(solver, name):
     assert step_errors(updates, -0.5 * expected)[8:].max() < 1e-3
 
 
-def test_float64_is_solved_in_float64(x64):
+@both_solvers
+def test_float64_is_solved_in_float64(solver, x64):
     gradients = normal(20, 7, 3).astype(np.float64)
-    updates, _ = run(ab.scale_by_adablock(block_size=4), gradients)
-    expected = reference.directions(gradients, reference.runs((7, 3), 4, 0), floor=8 * np.finfo(float).eps)
+    updates, _ = run(ab.scale_by_adablock(block_size=4, solver=solver), gradients)
+    expected = reference.directions(gradients, reference.runs((7, 3), 4, 0), floor=reference.FLOOR64)
     assert step_errors(updates, expected)[8:].max() < 1e-11
 
 

@@ -1,5 +1,7 @@
 """The solvers' accuracy on hard spectra, their workspace, and their boundary."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,10 +9,10 @@ import optax
 import pytest
 
 import adablock_optax as ab
-from adablock_optax.solvers import native
+from adablock_optax.solvers.native import cpu
 from tests import reference
 from tests.family import every_optimizer, make, tree
-from tests.helpers import both_solvers, normal, python
+from tests.helpers import both_solvers, normal, python, step_errors
 
 
 def solve(matrices, directions, solver, eps=0.0, bounds=None):
@@ -19,7 +21,7 @@ def solve(matrices, directions, solver, eps=0.0, bounds=None):
     moments = ab.block_moments(0.5, None, partition=ab.Blocks(size, 1), bias_correction=False)
     tx = optax.chain(moments, *stages, ab.precondition(eps, solver=solver))
     first, *rest = tx.init(directions)
-    nu = jnp.asarray([reference.pack(matrix, size // 2 + 1) for matrix in matrices], jnp.float32)
+    nu = jnp.asarray([reference.pack(matrix, size // 2 + 1) for matrix in matrices], directions.dtype)
     return np.asarray(jax.jit(tx.update)(0 * directions, (first._replace(mu=2 * directions, nu=nu), *rest))[0])
 
 
@@ -59,6 +61,42 @@ def test_the_floor_holds_within_a_factor_of_two(solver, bounds):
 
 
 @both_solvers
+@pytest.mark.parametrize("size", [2, 5, 16, 33, 128])
+@pytest.mark.parametrize("bounds", [None, (1.5, 8.0)])
+def test_float64_is_accurate_on_well_conditioned_blocks(solver, size, bounds, x64):
+    rng = np.random.default_rng(0)
+    spectra = [np.geomspace(1e-3, 1, size), np.ones(size), 1 + 1e-12 * np.arange(size), rng.uniform(0.01, 1, size)]
+    for scale, eps in [(1, 0.0), (1, 1e-8), (1, 1e-6), (1, 0.03), (1, 50.0), (1e-200, 0.0), (1e200, 1e-8)]:
+        matrices = np.array([scale * reference.with_spectrum(rng, spectrum) for spectrum in spectra])
+        directions = rng.normal(size=(len(spectra), size))
+        found = solve(matrices, directions, solver, eps, bounds)
+        expected = [
+            reference.solve(*pair, eps, bounds or (0, np.inf), floor=0)[0]
+            for pair in zip(matrices, directions, strict=True)
+        ]
+        assert step_errors(found, expected).max() < 1e-10
+
+
+@pytest.mark.parametrize(("least", "tolerance"), [(1e-9, 1e-9), (30 * reference.FLOOR64, 6e-3)])
+@pytest.mark.parametrize("eps", [0.0, 1e-8, 1e-7, 1e-3, 100.0])
+def test_the_resolvents_error_in_float64_is_as_documented(least, tolerance, eps, x64):
+    values = np.geomspace(least, 0.5, 200)
+    spectra = np.stack([values, 1 - values], 1)
+    gains = solve(spectra[..., None] * np.eye(2), np.ones_like(spectra), "native", eps)
+    np.testing.assert_allclose(gains, 1 / (np.sqrt(spectra) + eps), rtol=tolerance)
+
+
+@both_solvers
+@pytest.mark.parametrize("bounds", [None, (0.0, 1e12)])
+def test_float64_has_its_own_floor(solver, bounds, x64):
+    least = reference.FLOOR64 * np.array([-1, 0, 0.1, 1, 10, 30])
+    rng = np.random.default_rng(0)
+    matrices = np.array([reference.with_spectrum(rng, [value, 0.2, 0.3, 0.5]) for value in least])
+    gains = np.linalg.norm(solve(matrices, np.linalg.eigh(matrices)[1][..., 0], solver, bounds=bounds), axis=1)
+    assert (np.abs(np.log2(gains * np.sqrt(np.maximum(least, reference.FLOOR64)))) < 1).all()
+
+
+@both_solvers
 @pytest.mark.parametrize("rows", [1024, 1030])
 def test_the_workspace_does_not_grow_with_the_block_matrices(solver, rows):
     tx, params = ab.adablock(0.1, solver=solver), jax.ShapeDtypeStruct((rows, 4096), jnp.float32)
@@ -92,20 +130,12 @@ print(f"{{updates[7].mean():.2f}}")
     ],
 )
 def test_the_native_boundary_checks_its_buffers(change, message):
-    assert native.obstacle("cpu") is None
+    assert ab.solver_in_use() == "native"
     given = {"scalars": (4,), "moment": (8, 3, 3), "direction": (8, 3), "result": (8, 3), "axis": 0, "size": 4} | change
-    call = jax.ffi.ffi_call(native.TARGET, jax.ShapeDtypeStruct(given["result"], jnp.float32))
+    call = jax.ffi.ffi_call(cpu.TARGET, jax.ShapeDtypeStruct(given["result"], jnp.float32))
     operands = [jnp.ones(given[name]) for name in ("scalars", "moment", "direction")]
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
         call(*operands, axis=np.int64(given["axis"]), size=np.int64(given["size"]), spectrum=False).block_until_ready()
-
-
-def test_native_refuses_what_auto_hands_to_eigh():
-    params = {"wide": jnp.ones((129, 1))}
-    tx = ab.adablock(0.1, partition=ab.Full(), solver="native")
-    with pytest.raises(ValueError, match=r"'wide'.*up to 128"):
-        tx.update(params, tx.init(params))
-    assert (ab.solver_in_use(block_size=128), ab.solver_in_use(block_size=129)) == ("native", "eigh")
 
 
 @every_optimizer
@@ -113,17 +143,9 @@ def test_native_refuses_what_auto_hands_to_eigh():
 def test_lowers_for_accelerators_with_no_host_callback(name, platform):
     tx = make(name, l1=0.1) if name == "ada_fd" else make(name)
     text = jax.jit(tx.update).trace(tree(), tx.init(tree()), tree()).lower(lowering_platforms=(platform,)).as_text()
-    assert "stablehlo." in text
-    assert not any(word in text for word in ("callback", "lapack", native.TARGET, "CustomSPMDPartitioning"))
-
-
-@pytest.mark.skipif(native.obstacle("cuda") is not None, reason="the CUDA solver is not built")
-def test_the_cuda_solver_is_opt_in():
-    for solver in ("auto", "native"):
-        tx = make("adablock", solver)
-        text = jax.jit(tx.update).trace(tree(), tx.init(tree())).lower(lowering_platforms=("cuda",)).as_text()
-        assert (native.TARGET in text) == (solver == "native")
-        assert ("syevd" in text) == (solver == "auto")
+    calls = set(re.findall(r"custom_call @(\w+)", text))
+    assert any(re.search("syevd|Eigh|gesvd|Qr", call) for call in calls)  # The platform's own decomposition.
+    assert not any(word in text for word in ("callback", "lapack", cpu.TARGET, "CustomSPMDPartitioning"))
 
 
 def test_gpu_chunks_stay_far_under_cusolvers_limit():

@@ -11,6 +11,7 @@ from adablock_optax import checks, sharding, trees
 from adablock_optax.aliases.parts import adam_moments, decay_weights
 from adablock_optax.checks import Scalar
 from adablock_optax.partitions.resolve import Partition
+from adablock_optax.profiling import named_stage
 from adablock_optax.solvers.dispatch import SolverName
 from adablock_optax.stages.precondition import precondition
 
@@ -46,7 +47,7 @@ def _orthogonalize(dimension_numbers: Any, rms: Scalar) -> optax.GradientTransfo
             subtree, specs, updates, is_leaf=lambda x: x is None or isinstance(x, MuonDimensionNumbers)
         )
 
-    return optax.stateless(update)
+    return named_stage("orthogonalize", *optax.stateless(update))
 
 
 def adablock_muon(

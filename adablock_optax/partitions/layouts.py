@@ -32,6 +32,11 @@ class Layout:
     size: int = 1
 
     @property
+    def sizes(self) -> tuple[int, ...]:
+        """The sizes with which `apply` calls its kernel."""
+        return (self.size,)
+
+    @property
     def slots(self) -> int:
         """The length of V's last axis."""
         return self.size // 2 + 1
@@ -116,6 +121,11 @@ class Labelled(Layout):
         members = tuple(order[sizes[group[order]] == size].reshape(-1, size) for size in np.unique(sizes))
         digest = hashlib.sha256(leader.astype("<i8").tobytes()).hexdigest()
         return cls(labels.shape, int(sizes.max(initial=1)), digest, members)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The sizes with which `apply` calls its kernel."""
+        return tuple(blocks.shape[1] for blocks in self.members)
 
     @property
     def count(self) -> int:

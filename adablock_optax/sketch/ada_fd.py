@@ -10,6 +10,7 @@ import optax
 
 from adablock_optax import checks, sharding, trees
 from adablock_optax.checks import Scalar
+from adablock_optax.profiling import named_stage
 from adablock_optax.sketch import directions, prox
 
 UpdateRule = Literal["scale", "mirror descent", "dual averaging"]
@@ -90,7 +91,7 @@ def _ada_fd(
         return AdaFDState(jnp.zeros((), jnp.int32), sketch, *sums)
 
     def update(
-        updates: optax.Updates, state: AdaFDState, params: optax.Params | None = None, **extra_args: Any
+        updates: optax.Updates, state: AdaFDState, params: optax.Params | None
     ) -> tuple[optax.Updates, AdaFDState]:
         needs_params = dual or any(penalty is not None for penalty in penalties)
         if needs_params and params is None:
@@ -117,7 +118,7 @@ def _ada_fd(
         results, sketch, *sums = trees.map_to_several(4, step, state.sketch, *others)
         return results, AdaFDState(count, sketch, *(sums if dual else (None, None)))
 
-    return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
+    return named_stage("ada_fd", init, update)
 
 
 def scale_by_ada_fd(

@@ -1,8 +1,22 @@
 """Blocks of one coordinate: Adam's update."""
 
+import dataclasses
+
 import jax.numpy as jnp
 
+from adablock_optax.solvers.interface import Solver
 from adablock_optax.solvers.problem import Operands, Scalars, Solution, inverse_root
+
+
+@dataclasses.dataclass(frozen=True)
+class DiagonalSolver(Solver):
+    """What blocks of one get, whichever solver was asked for."""
+
+    name = "diagonal"
+
+    def solve(self, operands: Operands, scalars: Scalars, size: int, axis: int, platform: str) -> Solution:
+        """Divides by the root of each variance."""
+        return solve(operands, scalars)
 
 
 def solve(operands: Operands, scalars: Scalars) -> Solution:

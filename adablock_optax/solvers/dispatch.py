@@ -1,72 +1,153 @@
-"""Picks the solver for a leaf."""
+"""Picks a leaf's solver for each platform, and says so when that is the slow one."""
 
+import dataclasses
 import functools
 import warnings
-from typing import Literal, get_args
+from collections.abc import Sequence
+from typing import Literal
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
-from adablock_optax.solvers import diagonal, eigh, native, spectral
+from adablock_optax import checks, trees
+from adablock_optax.solvers import platforms
+from adablock_optax.solvers.diagonal import DiagonalSolver
+from adablock_optax.solvers.eigh import EighSolver
+from adablock_optax.solvers.interface import Solver
+from adablock_optax.solvers.native.cpu import CpuSolver
+from adablock_optax.solvers.native.cuda import CudaSolver
 from adablock_optax.solvers.problem import Operands, Scalars, Solution
 
-SolverName = Literal["auto", "native", "eigh"]
+SolverName = Literal["auto", "native", "eigh"] | Solver
+"""What `solver=` takes."""
+
+CANDIDATES: dict[str, tuple[Solver, ...]] = {
+    "auto": (CpuSolver(), CudaSolver()),
+    "native": (CpuSolver(), CudaSolver(needs_device=False)),
+    "eigh": (EighSolver(),),
+}
+"""The solvers that each name tries, in order. If none will do, "auto" takes eigh and the others raise."""
+
+LARGE_LEAF = 2**14
+"""From so many weights on, eigh adds some tens of milliseconds to every step on a CPU."""
+
+_warned: set[tuple[str, type]] = set()
 
 
-def check_name(solver: str) -> None:
-    """Raises unless `solver` names one."""
-    if solver not in get_args(SolverName):
-        raise ValueError(f"`solver` must be one of {get_args(SolverName)}, got {solver!r}.")
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """A solver for each platform. Only when JAX lowers a function is it known which one runs."""
+
+    cpu: Solver
+    cuda: Solver
+    tpu: Solver
+    other: Solver
+
+    @property
+    def expected(self) -> Solver:
+        """The one for the default device."""
+        return getattr(self, platforms.default_platform())
+
+    def solve(self, operands: Operands, scalars: Scalars, size: int, axis: int) -> Solution:
+        """The kernel to give to a layout."""
+        if size == 1:  # Also for the lone coordinates among a leaf's `Groups`.
+            return DiagonalSolver().solve(operands, scalars, size, axis, "other")
+
+        def branch(platform: str, operands: Operands, scalars: Scalars) -> Solution:
+            solver = getattr(self, platform)
+            with jax.named_scope(solver.name):
+                return solver.solve(operands, scalars, size, axis, platform)
+
+        branches = {platform: functools.partial(branch, platform) for platform in platforms.PLATFORMS}
+        return jax.lax.platform_dependent(operands, scalars, default=branches.pop("other"), **branches)
 
 
-def native_platforms(solver: SolverName, size: int, dtype: jnp.dtype) -> tuple[str, ...]:
-    """The platforms on which blocks like these go to the native solver. The rest use eigh."""
-    if solver == "eigh" or size == 1:
-        return ()
-    if not native.suits(size, dtype):
+def check_name(solver: SolverName) -> None:
+    """Raises unless `solver` is one, or names one."""
+    if not isinstance(solver, Solver) and not (isinstance(solver, str) and solver in CANDIDATES):
+        raise ValueError(f"`solver` must be one of {tuple(CANDIDATES)} or an ab.Solver, got {solver!r}.")
+
+
+def choose(solver: SolverName, sizes: Sequence[int], dtype: np.dtype, weights: int, leaf: str) -> Choice:
+    """The solvers for a leaf.
+
+    Args:
+        solver: As the user gave it.
+        sizes: The block sizes with which the leaf's layout calls its kernel.
+        dtype: The state's.
+        weights: How many the leaf has.
+        leaf: What to call the leaf in an error or a warning.
+    """
+    sizes = [size for size in sizes if size > 1]
+    if not sizes:
+        return Choice(*[DiagonalSolver()] * len(platforms.PLATFORMS))
+    candidates = (solver,) if isinstance(solver, Solver) else CANDIDATES[solver]
+    chosen = {}
+    for platform in platforms.PLATFORMS:
+        found = _first_that_will_do(candidates, platform, sizes, dtype)
+        if isinstance(found, Solver):
+            chosen[platform] = found
+            continue
+        chosen[platform] = EighSolver()
         if solver == "auto":
-            return ()
-        raise ValueError(
-            f'solver="native" takes float32 blocks of up to {native.MAX_SIZE}, got {dtype} blocks of {size}. '
-            'solver="auto" uses eigh for those.'
+            _warn_of_eigh(platform, found, weights, leaf)
+        elif platform == platforms.default_platform():
+            raise type(found)(f"{leaf}: {found}")
+    return Choice(**chosen)
+
+
+def _first_that_will_do(
+    candidates: Sequence[Solver], platform: str, sizes: Sequence[int], dtype: np.dtype
+) -> Solver | ValueError | RuntimeError:
+    """A solver, or why there is none: a ValueError for unsuitable blocks, and else a RuntimeError."""
+    failure: ValueError | RuntimeError = NotImplementedError(
+        f'Only solver="eigh" and "auto" run on this device ({platform}). `radablock` solves fewer leaves a step.'
+    )
+    for candidate in candidates:
+        if not candidate.runs_on(platform):
+            continue
+        if refusal := next(filter(None, (candidate.refusal(size, dtype) for size in sizes)), None):
+            failure = ValueError(refusal)
+        elif obstacle := next(filter(None, map(candidate.obstacle, sizes)), None):
+            failure = RuntimeError(obstacle)
+        else:
+            return candidate
+    return failure
+
+
+def _warn_of_eigh(platform: str, cause: Exception, weights: int, leaf: str) -> None:
+    """Warns once for each kind of cause: always on a GPU or for a broken library, and otherwise for a large leaf."""
+    in_use = platform in (platforms.default_platform(), platforms.backend_platform())
+    matters = platform in ("cuda", "other") or type(cause) is RuntimeError or weights >= LARGE_LEAF
+    if not (in_use and matters) or (platform, type(cause)) in _warned:
+        return
+    _warned.add((platform, type(cause)))
+    message = f'{leaf}: solver="auto" is using eigh, which is far slower. {cause} solver="eigh" silences this.'
+    if type(cause) is RuntimeError and jax.process_count() > 1:
+        message += (
+            f" This is process {jax.process_index()}, and the others may have chosen otherwise: "
+            'give them all solver="native" or solver="eigh".'
         )
-    if solver == "native":
-        return native.required_platforms()
-    # CUDA stays opt-in until `benchmarks.accelerator` has passed on a real GPU.
-    if native.obstacle("cpu") is None:
-        return ("cpu",)
-    if jax.default_backend() == "cpu":
-        _warn_once(f'{native.obstacle("cpu")} Until then, solver="auto" uses eigh, which is far slower.')
-    return ()
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
     warnings.warn(message, stacklevel=2)
 
 
-def solve(platforms: tuple[str, ...], operands: Operands, scalars: Scalars, size: int, axis: int) -> Solution:
-    """The kernel that solves natively on `platforms` and by eigh elsewhere, chosen at lowering."""
-    if size == 1:
-        return diagonal.solve(operands, scalars)
-    branches = eigh.by_platform(spectral.solve, size, axis)
-    for platform in platforms:
-        branches[platform] = functools.partial(native.solve, platform, size=size, axis=axis)
-    return jax.lax.platform_dependent(operands, scalars, **branches)
+def solver_in_use(solver: SolverName = "auto", block_size: int = 16, dtype: jax.typing.DTypeLike = "float32") -> str:
+    """Names the solver that blocks like these get on the default device: "native", "eigh" or "diagonal".
 
-
-def solver_in_use(solver: SolverName = "auto", block_size: int = 16) -> str:
-    """Names the solver that float32 blocks get on JAX's default backend.
+    It chooses just as `update` does. So it runs the GPU's check, warns if "auto" falls back to eigh, and raises if
+    "native" cannot run.
 
     Args:
         solver: As given to the optimizer.
         block_size: The size of the blocks.
+        dtype: The parameters' dtype. Those narrower than float32 are solved in float32, and so is float64 unless
+            JAX's 64-bit mode is on.
 
     Example:
-        >>> ab.solver_in_use("eigh")
-        'eigh'
+        >>> ab.solver_in_use("eigh"), ab.solver_in_use(block_size=1)
+        ('eigh', 'diagonal')
     """
     check_name(solver)
-    return (
-        "native" if native.default_platform() in native_platforms(solver, block_size, jnp.dtype("float32")) else "eigh"
-    )
+    size = checks.static_int("block_size", block_size, 1)
+    state_dtype = trees.state_dtype(jax.dtypes.canonicalize_dtype(checks.float_dtype("dtype", dtype)))
+    return choose(solver, [size], state_dtype, size, f"Blocks of {size}").expected.name

@@ -1,5 +1,6 @@
 """The portable solver: batched `eigh` in plain JAX, in chunks that suit the platform."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -10,10 +11,24 @@ import jax.numpy as jnp
 
 from adablock_optax import sharding
 from adablock_optax.solvers import chunks, spectral
+from adablock_optax.solvers.interface import Solver
 from adablock_optax.solvers.opaque import opaque
+from adablock_optax.solvers.problem import Operands, Scalars, Solution
 
 BlockFunction = Callable[[spectral.Eigh, Any, Any], Any]
 """`(eigh, arrays, scalars) -> results`, on a batch of equal blocks."""
+
+
+@dataclasses.dataclass(frozen=True)
+class EighSolver(Solver):
+    """Takes any platform, block size and dtype."""
+
+    name = "eigh"
+    slow_to_compile = True  # One call is some twenty kernels.
+
+    def solve(self, operands: Operands, scalars: Scalars, size: int, axis: int, platform: str) -> Solution:
+        """Decomposes every block."""
+        return map_on_platform(spectral.solve, platform, operands, scalars, size, axis)
 
 
 def chunk_limit(platform: str, size: int) -> int:
@@ -49,17 +64,11 @@ def plain(function: BlockFunction, platform: str, arrays: Any, scalars: Any, siz
     return chunks.map_blocks(lambda chunk: function(eigh, chunk, scalars), arrays, size, axis, limit, devices)
 
 
-def on_cpu(function: BlockFunction, arrays: Any, scalars: Any, size: int, axis: int) -> Any:
-    """A CPU's chunks are too small to spread over devices, so each device chunks its own shard."""
-    local = functools.partial(plain, function, "cpu", size=size, axis=axis)
+def map_on_platform(function: BlockFunction, platform: str, arrays: Any, scalars: Any, size: int, axis: int) -> Any:
+    """Maps the function over all blocks, in the way that suits the platform."""
+    local = functools.partial(plain, function, platform, size=size, axis=axis)
+    if platform != "cpu":
+        return local(arrays, scalars)
+    # A CPU's chunks are too small to spread over devices, so each device chunks its own shard.
     own = grain(jax.tree.leaves(arrays)[0].ndim, size, axis)
     return opaque(functools.partial(sharding.over_auto_axes, local, grain=own), local)(arrays, scalars)
-
-
-def by_platform(function: BlockFunction, size: int, axis: int) -> dict[str, Callable[[Any, Any], Any]]:
-    """The branches for `jax.lax.platform_dependent`."""
-    return {
-        "cpu": functools.partial(on_cpu, function, size=size, axis=axis),
-        "tpu": functools.partial(plain, function, "tpu", size=size, axis=axis),
-        "default": functools.partial(plain, function, "cuda", size=size, axis=axis),
-    }

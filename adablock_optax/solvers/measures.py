@@ -1,5 +1,6 @@
 """Measurements of the spectra of blocks, for diagnostics."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -48,7 +49,11 @@ def _measure(decompose: spectral.Eigh, operands: Operands, scalars: Scalars) -> 
 def measure(operands: Operands, scalars: Scalars, size: int, axis: int) -> Measures:
     """The kernel that measures every block."""
     if size > 1:
-        return jax.lax.platform_dependent(operands, scalars, **eigh.by_platform(_measure, size, axis))
+        cpu, tpu, other = (
+            functools.partial(eigh.map_on_platform, _measure, platform, size=size, axis=axis)
+            for platform in ("cpu", "tpu", "other")
+        )
+        return jax.lax.platform_dependent(operands, scalars, cpu=cpu, tpu=tpu, default=other)
     blocks = jax.tree.map(lambda x: jnp.expand_dims(x, operands.direction.ndim), operands)
     measures = _measure(lambda matrix: (matrix[..., 0], jnp.ones_like(matrix)), blocks, scalars)
     return jax.tree.map(lambda x: x[..., 0], measures)

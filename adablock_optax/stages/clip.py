@@ -9,6 +9,7 @@ import optax
 
 from adablock_optax import checks
 from adablock_optax.checks import Scalar
+from adablock_optax.profiling import named_stage
 from adablock_optax.stages.pending import Pending, check_pending
 
 
@@ -61,7 +62,7 @@ def clip_spectrum(
         return ClipSpectrumState(jnp.zeros((), jnp.int32), jnp.zeros((), jnp.float32), jnp.array(jnp.inf, jnp.float32))
 
     def update(
-        updates: optax.Updates, state: ClipSpectrumState, params: optax.Params | None = None, **extra_args: Any
+        updates: optax.Updates, state: ClipSpectrumState, params: optax.Params | None
     ) -> tuple[optax.Updates, ClipSpectrumState]:
         check_pending("clip_spectrum", updates)
         now = [bound(state.count) if callable(bound) else bound for bound in (lower, upper)]
@@ -72,4 +73,4 @@ def clip_spectrum(
         count = jnp.asarray(optax.safe_increment(state.count))
         return jax.tree.map(amend, updates), ClipSpectrumState(count, *(jnp.asarray(x, jnp.float32) for x in now))
 
-    return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
+    return named_stage("clip_spectrum", init, update)

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import functools
 import operator
 from collections.abc import Hashable
 from typing import Any
@@ -12,7 +11,7 @@ import jax.numpy as jnp
 
 from adablock_optax import sharding
 from adablock_optax.partitions.layouts import Layout
-from adablock_optax.solvers import diagonal, dispatch, native
+from adablock_optax.solvers import diagonal, dispatch
 from adablock_optax.solvers.problem import Operands, Scalars, Solution
 
 FEWEST_IN_A_LOOP = 3
@@ -26,12 +25,12 @@ class Job:
     """One leaf's solve.
 
     Attributes:
-        platforms: Where it is solved natively.
+        choice: Its solver on each platform.
         selected: If false, only V's diagonal is used. None means true.
     """
 
     layout: Layout = dataclasses.field(metadata={"static": True})
-    platforms: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+    choice: dispatch.Choice = dataclasses.field(metadata={"static": True})
     operands: Operands
     scalars: Scalars
     selected: jax.Array | None
@@ -40,8 +39,8 @@ class Job:
 def solve_all(tree: Any) -> Any:
     """The tree with each `Job` replaced by its solution.
 
-    XLA compiles every call afresh, and one to the eigh solver is some twenty kernels. So leaves that are alike take
-    turns in one loop, at the cost of copying one at a time.
+    XLA compiles every call afresh, so where the solver is slow to compile, leaves that are alike take turns in one
+    loop, at the cost of copying one at a time.
     """
     jobs, structure = jax.tree.flatten(tree, is_leaf=lambda x: isinstance(x, Job))
     kinds = collections.defaultdict(list)
@@ -59,8 +58,7 @@ def solve_all(tree: Any) -> Any:
 
 def _can_share(job: Job) -> bool:
     """Where the compiler chooses the shardings, a loop would force one on all its leaves."""
-    by_eigh = job.layout.size > 1 and native.default_platform() not in job.platforms
-    return by_eigh and sharding.auto_devices(job.operands.direction) == 1
+    return job.choice.expected.slow_to_compile and sharding.auto_devices(job.operands.direction) == 1
 
 
 def _kind(job: Job) -> Hashable:
@@ -86,7 +84,7 @@ def _solve(job: Job) -> Solution:
     scalars = jax.tree.map(lambda x: jnp.asarray(x, operands.moment.dtype), job.scalars)
 
     def by_blocks() -> Solution:
-        return job.layout.apply(functools.partial(dispatch.solve, job.platforms), operands, scalars)
+        return job.layout.apply(job.choice.solve, operands, scalars)
 
     def by_diagonal() -> Solution:
         return diagonal.solve(operands._replace(peaks=None), scalars)[0], operands.peaks

@@ -1,13 +1,14 @@
 """The random layer mask of RAdaBlock."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from adablock_optax import checks
+from adablock_optax.profiling import named_stage
 from adablock_optax.stages.pending import check_pending
 
 
@@ -48,7 +49,7 @@ def random_layer_mask(num_layers: int = 2, seed: int = 0) -> optax.GradientTrans
         return RandomLayerMaskState(jnp.zeros((), jnp.int32))
 
     def update(
-        updates: optax.Updates, state: RandomLayerMaskState, params: optax.Params | None = None, **extra_args: Any
+        updates: optax.Updates, state: RandomLayerMaskState, params: optax.Params | None
     ) -> tuple[optax.Updates, RandomLayerMaskState]:
         check_pending("random_layer_mask", updates)
         leaves, structure = jax.tree.flatten(updates)
@@ -63,4 +64,4 @@ def random_layer_mask(num_layers: int = 2, seed: int = 0) -> optax.GradientTrans
             jnp.asarray(optax.safe_increment(state.count))
         )
 
-    return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
+    return named_stage("random_layer_mask", init, update)

@@ -13,6 +13,7 @@ from adablock_optax import checks, packing, trees
 from adablock_optax.checks import Scalar
 from adablock_optax.partitions import resolve
 from adablock_optax.partitions.layouts import Layout
+from adablock_optax.profiling import named_stage
 from adablock_optax.stages.pending import Pending
 
 
@@ -101,8 +102,8 @@ def block_moments(
             checks.decay_rate(name, rate)
     if b1 is None and (nesterov or belief):
         raise ValueError("`nesterov` and `belief` need a first moment, so `b1` cannot be None.")
-    if mu_dtype is not None and not jnp.issubdtype(mu_dtype, jnp.floating):
-        raise TypeError(f"`mu_dtype` must be a floating dtype, got {mu_dtype!r}.")
+    if mu_dtype is not None:
+        checks.float_dtype("mu_dtype", mu_dtype)
     b1, b2 = (None if rate is None else widened(rate) for rate in (b1, b2))
 
     def correction(rate: Scalar | None, count: jax.Array) -> jax.Array:
@@ -120,7 +121,7 @@ def block_moments(
         )
 
     def update(
-        updates: optax.Updates, state: BlockMomentsState, params: optax.Params | None = None, **extra_args: Any
+        updates: optax.Updates, state: BlockMomentsState, params: optax.Params | None
     ) -> tuple[optax.Updates, BlockMomentsState]:
         leaves = resolve.resolve(partition, state.nu, extra_axes=1)
         count = jnp.asarray(optax.safe_increment(state.count))
@@ -148,4 +149,4 @@ def block_moments(
         nu_scale = scale.astype(jnp.float32)
         return pending, BlockMomentsState(count, None if b1 is None else mu, nu, nu_scale, state.fingerprint)
 
-    return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
+    return named_stage("block_moments", init, update)

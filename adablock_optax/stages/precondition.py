@@ -7,6 +7,7 @@ import optax
 
 from adablock_optax import checks, trees
 from adablock_optax.checks import Scalar
+from adablock_optax.profiling import named_stage
 from adablock_optax.solvers import dispatch
 from adablock_optax.solvers.dispatch import SolverName
 from adablock_optax.solvers.problem import Operands, Scalars, Solution
@@ -35,8 +36,8 @@ def precondition(
 
     Args:
         eps: Added outside the root.
-        solver: `"native"` for the C++ solver, `"eigh"` for plain JAX, or `"auto"` for native on a CPU where it
-            applies and eigh elsewhere. All share one state.
+        solver: `"native"` for the C++ and CUDA solvers, `"eigh"` for plain JAX, or `"auto"` for native wherever it
+            works and eigh elsewhere. Or a `Solver` of your own. All share one state.
         amsgrad: Whether to replace each block's sorted eigenvalues by their maxima over all steps. A leaf that
             `random_layer_mask` passes over neither uses nor updates its maxima in that step.
 
@@ -56,13 +57,11 @@ def precondition(
     def job(path: trees.Path, pending: Pending | None, peaks: jax.Array | None) -> tuple[Job | None]:
         if pending is None:
             return (None,)
-        try:
-            platforms = dispatch.native_platforms(solver, pending.layout.size, pending.moment.dtype)
-        except ValueError as error:
-            raise ValueError(f"Leaf '{trees.name_of(path)}': {error}") from None
+        layout, name = pending.layout, f"Leaf '{trees.name_of(path)}'"
+        choice = dispatch.choose(solver, layout.sizes, pending.moment.dtype, pending.direction.size, name)
         operands = Operands(pending.direction, pending.moment, peaks)
         scalars = Scalars(pending.scale, eps, pending.bounds)  # type: ignore[arg-type]
-        return (Job(pending.layout, platforms, operands, scalars, pending.selected),)
+        return (Job(layout, choice, operands, scalars, pending.selected),)
 
     def finish(path: trees.Path, pending: Pending | None, peaks: jax.Array | None, found: Solution) -> tuple[Any, Any]:
         if pending is None:
@@ -71,7 +70,7 @@ def precondition(
         return (result * pending.gain.astype(result.dtype)).astype(pending.update_dtype), peaks
 
     def update(
-        updates: optax.Updates, state: PreconditionState, params: optax.Params | None = None, **extra_args: Any
+        updates: optax.Updates, state: PreconditionState, params: optax.Params | None
     ) -> tuple[optax.Updates, PreconditionState]:
         check_pending("precondition", updates)
         (jobs,) = trees.map_to_several(1, job, updates, state.peaks, is_leaf=lambda x: x is None)
@@ -79,4 +78,4 @@ def precondition(
         results, peaks = trees.map_to_several(2, finish, updates, state.peaks, solutions, is_leaf=lambda x: x is None)
         return results, PreconditionState(peaks if amsgrad else None)
 
-    return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
+    return named_stage("precondition", init, update)

@@ -1,6 +1,5 @@
 """Runs of several optimizers on one task: recorded, tuned and timed."""
 
-import functools
 import hashlib
 import json
 import math
@@ -13,6 +12,7 @@ import numpy as np
 from tqdm import tqdm
 
 import adablock_optax as ab
+from adablock_optax.solvers.native.toolchain import source_digest
 from benchmarks.harness import report, timing
 from benchmarks.harness.training import Contender, Setting, Shape, Task, Trainer, warmup_cosine
 
@@ -20,14 +20,6 @@ SEEDS = (1, 2, 3)
 TUNING_SEEDS = (0, 4, 5)  # Apart from the others, so that results are free of the tuning's luck.
 CURVE_POINTS = 20
 LIBRARY = Path(ab.__file__).parent
-
-
-@functools.cache
-def source_digest(folder: Path) -> str:
-    """A short hash of the Python, C++ and CUDA files in a folder."""
-    files = sorted(path for path in folder.rglob("*") if path.suffix in (".py", ".h", ".cc", ".cu"))
-    contents = [(path.relative_to(folder).as_posix(), path.read_text("utf-8")) for path in files]
-    return hashlib.sha256(repr(contents).encode()).hexdigest()[:12]
 
 
 def is_ours(node: Any) -> bool:

@@ -1,5 +1,8 @@
 """Compiles the native libraries. `setup.py` runs this file on its own, so it imports nothing from the package."""
 
+import functools
+import hashlib
+import importlib.metadata
 import importlib.util
 import os
 import platform as host
@@ -7,16 +10,24 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 PLATFORMS = ("cpu", "cuda")
+COMPILER_VARIABLES = {"cpu": "CXX", "cuda": "NVCC"}
 HERE = Path(__file__).resolve().parent
 SOURCES = HERE / "csrc"
 
 CXX_FLAGS = ("-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", "-fno-math-errno")
-NVCC_FLAGS = ("-std=c++17", "-O3", "-ftz=true", "-Xcompiler=-fPIC,-fvisibility=hidden")
-# Machine code for Turing, Ampere (which Ada runs too) and Hopper, and PTX for everything later.
-CUDA_TARGETS = ("-gencode=arch=compute_75,code=[sm_75,sm_80,sm_90,compute_75]",)
+# Division and square roots to within two units in the last place are enough, and take far fewer instructions.
+NVCC_FLAGS = (
+    *("-std=c++17", "-O3", "-ftz=true", "-prec-div=false", "-prec-sqrt=false", "--threads=0"),
+    "-Xcompiler=-fPIC,-fvisibility=hidden",
+)
+ARCHITECTURES = (75, 80, 90, 100, 120)
+"""Turing, Ampere (whose code Ada runs too), Hopper, and Blackwell's data-centre and desktop cards."""
+NEWEST_PTX = 90
+"""Every later card can compile this one's PTX, also those that are numbered between Blackwell's two."""
 
 
 class BuildError(RuntimeError):
@@ -28,9 +39,33 @@ def library_path(platform: str, folder: Path = HERE) -> Path:
     return folder / f"libadablock-{platform}.so"
 
 
+def source_digest(folder: Path) -> str:
+    """A short hash of the Python, C++ and CUDA files in a folder."""
+    files = sorted(path for path in folder.rglob("*") if path.suffix in (".py", ".h", ".cc", ".cu"))
+    contents = [(path.relative_to(folder).as_posix(), path.read_text("utf-8")) for path in files]
+    return hashlib.sha256(repr(contents).encode()).hexdigest()[:12]
+
+
+@functools.cache
+def handler_symbol() -> str:
+    """The name of a library's entry point. It changes with the sources, so a stale library lacks it."""
+    return f"adablock_solve_{source_digest(SOURCES)}"
+
+
+def _packaged_nvcc() -> str | None:
+    """The compiler that the `cuda` extra installs, which is not on the PATH."""
+    for package in importlib.metadata.distributions(name="nvidia-cuda-nvcc"):
+        for file in package.files or ():
+            if file.name == "nvcc":
+                return str(file.locate())
+    return None
+
+
 def compiler(platform: str) -> list[str]:
-    """The command in `CXX` or `NVCC`, or else the usual one."""
-    return shlex.split(os.environ.get("NVCC", "nvcc") if platform == "cuda" else os.environ.get("CXX", "c++"))
+    """The command in `CXX` or `NVCC`. Without that, the `cuda` extra's compiler, or else the one on the PATH."""
+    if (command := os.environ.get(COMPILER_VARIABLES[platform])) is not None:
+        return shlex.split(command)
+    return [_packaged_nvcc() or "nvcc"] if platform == "cuda" else ["c++"]
 
 
 def has_compiler(platform: str) -> bool:
@@ -47,12 +82,13 @@ def cpu_kernels(machine: str = host.machine()) -> dict[str, tuple[str, ...]]:
     return kernels
 
 
-def include_flags() -> list[str]:
-    """Where our headers and XLA's are."""
+def source_flags() -> list[str]:
+    """Where our headers and XLA's are, and what to name the entry point."""
     jaxlib = importlib.util.find_spec("jaxlib")
     if jaxlib is None or jaxlib.origin is None:
         raise BuildError("jaxlib, which has XLA's headers, is not installed.")
-    return ["-I", str(SOURCES), "-isystem", str(Path(jaxlib.origin).parent / "include")]
+    headers = Path(jaxlib.origin).parent / "include"
+    return ["-I", str(SOURCES), "-isystem", str(headers), f"-DADABLOCK_HANDLER={handler_symbol()}"]
 
 
 def _run(*command: str | Path) -> str:
@@ -62,26 +98,40 @@ def _run(*command: str | Path) -> str:
     return done.stdout
 
 
+def cuda_targets(architectures: tuple[int, ...] | None = None) -> list[str]:
+    """The flags that compile each architecture from its own PTX. By default, all of ours that this nvcc knows."""
+    if architectures is None:
+        known = _run(*compiler("cuda"), "--list-gpu-arch").split()
+        architectures = tuple(number for number in ARCHITECTURES if f"compute_{number}" in known)
+    ptx = max((number for number in architectures if number <= NEWEST_PTX), default=None)
+    codes = {n: f"[sm_{n},compute_{n}]" if n == ptx else f"sm_{n}" for n in architectures}
+    return [f"-gencode=arch=compute_{number},code={code}" for number, code in codes.items()]
+
+
+def compile_objects(command: list[str], units: dict[str, list[str | Path]], folder: Path) -> list[Path]:
+    """Compiles each unit, given as its own arguments by name, to an object file. They run side by side."""
+    objects = [folder / f"{name}.o" for name in units]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(lambda arguments, path: _run(*command, "-c", *arguments, "-o", path), units.values(), objects))
+    return objects
+
+
 def build(
-    platform: str, folder: Path = HERE, flags: tuple[str, ...] = (), targets: tuple[str, ...] = CUDA_TARGETS
+    platform: str, folder: Path, flags: tuple[str, ...] = (), architectures: tuple[int, ...] | None = None
 ) -> str:
     """Builds the platform's library into `folder`, and returns what the compiler printed."""
     if not has_compiler(platform):
         raise BuildError(f"The {platform} compiler, '{shlex.join(compiler(platform))}', was not found.")
-    command = [
-        *compiler(platform),
-        *(NVCC_FLAGS + targets if platform == "cuda" else CXX_FLAGS),
-        *include_flags(),
-        *flags,
-    ]
+    own_flags = [*NVCC_FLAGS, *cuda_targets(architectures)] if platform == "cuda" else CXX_FLAGS
+    command = [*compiler(platform), *own_flags, *source_flags(), *flags]
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as temporary:
-        inputs = [SOURCES / platform / ("handler.cu" if platform == "cuda" else "handler.cc")]
-        inputs.append(SOURCES / "algorithm" / "quadrature.cc")
-        for name, extra in (cpu_kernels() if platform == "cpu" else {}).items():
-            inputs.append(Path(temporary, f"{name}.o"))
-            _run(*command, *extra, "-c", SOURCES / "cpu" / "kernel.cc", "-o", inputs[-1])
+        inputs = [SOURCES / "cuda" / "handler.cu"]
+        if platform == "cpu":
+            kernel, handler = SOURCES / "cpu" / "kernel.cc", SOURCES / "cpu" / "handler.cc"
+            units: dict[str, list[str | Path]] = {name: [*extra, kernel] for name, extra in cpu_kernels().items()}
+            inputs = compile_objects(command, units | {"handler": [handler]}, Path(temporary))
         library = library_path(platform, Path(temporary))
-        output = _run(*command, "-shared", *inputs, "-o", library)
+        output = _run(*command, "-shared", *inputs, SOURCES / "algorithm" / "quadrature.cc", "-o", library)
         library.replace(library_path(platform, folder))  # A process that has the old one loaded keeps it.
     return output

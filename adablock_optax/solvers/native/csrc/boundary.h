@@ -13,43 +13,47 @@ namespace ffi = xla::ffi;
 
 // Operands: scalars, moment, direction and, for AMSGrad, peaks.
 // Results: one like the direction, and for AMSGrad the new peaks.
-inline auto bind_solve() {
-  return ffi::Ffi::Bind()
-      .Arg<ffi::BufferR1<ffi::F32>>()
-      .Arg<ffi::Buffer<ffi::F32>>()
+// They follow whatever the platform has already put in `binding`.
+template <class Binding>
+auto bind_solve(Binding binding) {
+  return std::move(binding)
       .RemainingArgs()
       .RemainingRets()
-      .Attr<int64_t>("axis")
-      .Attr<int64_t>("size")
-      .Attr<bool>("spectrum");
+      .template Attr<int64_t>("axis")
+      .template Attr<int64_t>("size")
+      .template Attr<bool>("spectrum");
 }
 
-inline ffi::ErrorOr<Problem> read_problem(ffi::BufferR1<ffi::F32> scalars, ffi::Buffer<ffi::F32> moment,
-                                          ffi::RemainingArgs args, ffi::RemainingRets rets, int64_t axis,
-                                          int64_t size, bool spectrum) {
+template <ffi::DataType dtype, class Real = ffi::NativeType<dtype>>
+ffi::ErrorOr<Problem<Real>> read_problem(ffi::RemainingArgs args, ffi::RemainingRets rets, int64_t axis, int64_t size,
+                                         bool spectrum) {
+  using Buffer = ffi::Buffer<dtype>;
   const auto refuse = [](const std::string& reason) {
     return ffi::Unexpected(ffi::Error::InvalidArgument("adablock native solver: " + reason));
   };
-  const auto shape = moment.dimensions();
+  if (rets.size() < 1 || rets.size() > (spectrum ? 2 : 1) || args.size() != rets.size() + 2) {
+    return refuse("expected scalars, a moment, a direction, peaks only with spectrum, and a result for the last two");
+  }
+  const auto scalars = args.get<Buffer>(0), moment = args.get<Buffer>(1);
+  if (!scalars.has_value() || !moment.has_value()) return refuse("scalars and moment must share a supported dtype");
+
+  const auto shape = moment->dimensions();
   const int64_t rank = static_cast<int64_t>(shape.size()) - 1;
-  if (scalars.size_bytes() != sizeof(Scalars)) return refuse("scalars must hold scale, eps, lower and upper");
+  if (scalars->size_bytes() != sizeof(Scalars<Real>)) return refuse("scalars must hold scale, eps, lower and upper");
   if (axis < 0 || axis >= rank) return refuse("axis " + std::to_string(axis) + " is out of range");
   if (size < 1 || size > kMaxSize) return refuse("size must be from 1 to " + std::to_string(kMaxSize));
   if (shape[rank] < size / 2 + 1 || shape[rank] > INT16_MAX) return refuse("moment has the wrong number of slots");
-  if (args.size() < 1 || args.size() > (spectrum ? 2 : 1) || rets.size() != args.size()) {
-    return refuse("expected a direction, peaks only with spectrum, and one result for each");
-  }
 
-  const auto fits = [&](const ffi::Buffer<ffi::F32>& buffer) {
+  const auto fits = [&](const Buffer& buffer) {
     const auto own = buffer.dimensions();
     return std::equal(own.begin(), own.end(), shape.begin(), shape.end() - 1);
   };
-  float *in[2] = {}, *out[2] = {};
-  for (size_t i = 0; i < args.size(); ++i) {
-    auto arg = args.get<ffi::Buffer<ffi::F32>>(i);
-    auto ret = rets.get<ffi::Buffer<ffi::F32>>(i);
+  Real *in[2] = {}, *out[2] = {};
+  for (size_t i = 0; i < rets.size(); ++i) {
+    auto arg = args.get<Buffer>(i + 2);
+    auto ret = rets.get<Buffer>(i);
     if (!arg.has_value() || !ret.has_value() || !fits(*arg) || !fits(**ret)) {
-      return refuse("direction, peaks and results must be float32, in moment's shape less its last axis");
+      return refuse("direction, peaks and results must have moment's dtype, and moment's shape less its last axis");
     }
     in[i] = arg->typed_data();
     out[i] = (*ret)->typed_data();
@@ -58,9 +62,9 @@ inline ffi::ErrorOr<Problem> read_problem(ffi::BufferR1<ffi::F32> scalars, ffi::
   int64_t outer = 1, inner = 1;
   for (int64_t i = 0; i < axis; ++i) outer *= shape[i];
   for (int64_t i = axis + 1; i < rank; ++i) inner *= shape[i];
-  return Problem{moment.typed_data(), in[0], in[1], reinterpret_cast<const Scalars*>(scalars.typed_data()),
-                 out[0], out[1], outer, shape[axis], inner, static_cast<int>(size),
-                 static_cast<int>(shape[rank]), spectrum ? Method::kSpectrum : Method::kResolvents};
+  return Problem<Real>{moment->typed_data(), in[0], in[1], reinterpret_cast<const Scalars<Real>*>(scalars->typed_data()),
+                       out[0], out[1], outer, shape[axis], inner, static_cast<int>(size),
+                       static_cast<int>(shape[rank]), spectrum ? Method::kSpectrum : Method::kResolvents};
 }
 
 }  // namespace adablock

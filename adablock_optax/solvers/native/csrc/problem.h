@@ -3,13 +3,15 @@
 
 #include <cstdint>
 
-// Everything marked so is inlined into its kernel. That keeps small blocks in a
-// GPU thread's registers, and leaves no AVX copy of a function for the linker
-// to hand to the baseline kernel.
+// Everything marked so is inlined into its kernel. That keeps arrays in a GPU
+// thread's registers, and leaves no AVX copy of a function for the linker to
+// hand to the baseline kernel. The second macro unrolls a loop of up to 4 turns.
 #ifdef __CUDACC__
 #define ADABLOCK_INLINE __host__ __device__ __forceinline__
+#define ADABLOCK_UNROLL_FEW _Pragma("unroll")
 #else
 #define ADABLOCK_INLINE inline __attribute__((always_inline))
+#define ADABLOCK_UNROLL_FEW _Pragma("GCC unroll 4")
 #endif
 
 namespace adablock {
@@ -17,21 +19,23 @@ namespace adablock {
 inline constexpr int kMaxSize = 128;
 
 // The result is clip((sqrt(scale V) + eps I)^-1, lower, upper) m.
+template <class Real>
 struct Scalars {
-  float scale, eps, lower, upper;
+  Real scale, eps, lower, upper;
 };
 
 enum class Method { kResolvents, kSpectrum };
 
 // Arrays are [outer, run, inner], and `moment` has a last axis of `slots`.
 // Blocks are `size` consecutive coordinates along `run`.
+template <class Real>
 struct Problem {
-  const float* moment;
-  const float* direction;
-  const float* peaks;  // Null, like new_peaks, unless AMSGrad is on.
-  const Scalars* scalars;
-  float* result;
-  float* new_peaks;
+  const Real* moment;
+  const Real* direction;
+  const Real* peaks;  // Null, like new_peaks, unless AMSGrad is on.
+  const Scalars<Real>* scalars;
+  Real* result;
+  Real* new_peaks;
   int64_t outer, run, inner;
   int size, slots;
   Method method;
@@ -43,21 +47,35 @@ struct Segment {
   int64_t start, per_run, count;
 };
 
-ADABLOCK_INLINE Segment whole_blocks(const Problem& p) {
+template <class Real>
+ADABLOCK_INLINE Segment whole_blocks(const Problem<Real>& p) {
   const int64_t per_run = p.run / p.size;
   return {p.size, 0, per_run, p.outer * per_run * p.inner};
 }
 
-ADABLOCK_INLINE Segment short_blocks(const Problem& p) {
+template <class Real>
+ADABLOCK_INLINE Segment short_blocks(const Problem<Real>& p) {
   const int size = static_cast<int>(p.run % p.size);
   return {size, p.run - size, 1, size == 0 ? 0 : p.outer * p.inner};
 }
 
 // The index of a block's first coordinate. Coordinate i is `i * inner` further.
-ADABLOCK_INLINE int64_t origin(const Problem& p, const Segment& s, int64_t block) {
+template <class Real>
+ADABLOCK_INLINE int64_t origin(const Problem<Real>& p, const Segment& s, int64_t block) {
   const int64_t strip = block / p.inner;
   const int64_t row = strip / s.per_run * p.run + s.start + strip % s.per_run * s.size;
   return row * p.inner + block % p.inner;
+}
+
+// Kernels unpack a block's V into its lower triangle, row after row. Row n starts here.
+ADABLOCK_INLINE constexpr int triangle(int n) { return n * (n + 1) / 2; }
+
+// Slot k of coordinate i holds V[i, (i + k) mod n]. So many of its slots, over all i, cover V once.
+ADABLOCK_INLINE constexpr int slots_needed(int n, int i) { return 2 * i < n ? n / 2 + 1 : (n + 1) / 2; }
+
+// Where that slot belongs in the lower triangle.
+ADABLOCK_INLINE constexpr int place_of_slot(int n, int i, int k) {
+  return i + k < n ? triangle(i + k) + i : triangle(i) + i + k - n;
 }
 
 }  // namespace adablock

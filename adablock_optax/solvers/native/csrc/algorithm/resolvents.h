@@ -1,96 +1,121 @@
-// y <- (sqrt(T) + e I)^-1 y with no eigenvalues, for T of trace at most 1:
+// (sqrt(T) + eps I)^-1 y with no eigenvalues, for T's trace and eps at most 1:
 //
-//   1 / (sqrt(x) + e) ~ sum_j weight_j node_j / ((node_j + e^2) (x + node_j)),
+//   1 / (sqrt(x) + eps) ~ sum_j weight_j node_j / ((node_j + eps^2) (x + node_j)),
 //
 // and each term is one tridiagonal solve.
 #pragma once
 
 #include "algorithm/quadrature.h"
+#include "algorithm/reduction.h"
 
 namespace adablock {
 
 // Whether T + shift I has a pivot that is not positive. False for NaN.
-template <class Work, class Lane>
-ADABLOCK_INLINE auto is_indefinite(const Work& work, const Lane& shift) {
-  const int n = work.size;
-  Lane pivot = work.diagonal(0) + shift, least = pivot;
+template <class Block, class Lane>
+ADABLOCK_INLINE auto is_indefinite(const Block& t, const Lane& shift) {
+  const int n = t.size;
+  Lane pivot = t.diagonal[0] + shift, least = pivot;
 #pragma unroll
   for (int i = 1; i < n; ++i) {
-    const Lane e = work.coupling()[i];
-    pivot = work.diagonal(i) + shift - e * e / pivot;
-    least = select(pivot < least, pivot, least);
+    const Lane e = t.coupling[i];
+    pivot = t.diagonal[i] + shift - e * e / pivot;
+    least = min(least, pivot);
   }
-  return least < 1e-30f;
+  return least < Precision<typename Block::Real>::kTiny;
 }
 
-// Rounding lets a stored V drift to eigenvalues of about -5e-6 of its trace,
-// beyond the first pole. Returns a shift that keeps them clear of it: 0 as a rule.
-template <class Work>
-ADABLOCK_INLINE typename Work::Lane drift(const Work& work, float pole) {
-  typename Work::Lane shift = 0.0f;
+// Rounding lets a stored V drift to eigenvalues of about -40 machine epsilons of
+// its trace, beyond the first pole. Returns a shift that keeps them clear of it: 0 as a rule.
+template <class Block, class Real>
+ADABLOCK_INLINE typename Block::Lane drift(const Block& t, Real pole) {
+  constexpr Real kMargin = 0.3;                     // The share of the way to the pole that an eigenvalue may go.
+  constexpr Real kGrowth = 1.25, kFirstStep = 0.25;  // Small steps, since too large a shift shortens the update.
+  typename Block::Lane shift = 0;
+#pragma unroll 1
   for (int attempt = 0; attempt < 64; ++attempt) {
-    const auto indefinite = is_indefinite(work, shift + 0.3f * pole);
+    const auto indefinite = is_indefinite(t, shift + kMargin * pole);
     if (!any(indefinite)) break;
-    shift = select(indefinite, shift * 1.25f + 0.25f * pole, shift);
+    shift = select(indefinite, shift * kGrowth + kFirstStep * pole, shift);
   }
   return shift;
 }
 
-// sum += weight (T + shift I)^-1 y, by T + shift I = L D L^T.
-template <class Work, class Lane, class Pointer>
-ADABLOCK_INLINE void add_resolvent(const Work& work, const Lane& shift, const Lane& weight, Pointer sum) {
-  const int n = work.size;
-  const auto y = work.vector(), multiplier = work.scratch(1), partial = work.scratch(2);
-  Lane inverse = 1.0f / (work.diagonal(0) + shift), z = y[0];
+// For eps^2 under the knee the rule misses part of the integral's dip at 0. This
+// is that part, to be taken off the first term's weight.
+template <class Real, class Lane>
+ADABLOCK_INLINE Lane missed_weight(const Quadrature<Real>& rule, const Lane& eps) {
+  const Lane square = eps * eps;
+  Lane inverse_root = 0;
+  for (int j = 0; j < rule.kTerms; ++j) inverse_root = inverse_root + rule.weight[j] / (square + rule.node[j]);
+  return select(square < Real(rule.kKnee), eps - square * inverse_root, Lane(0));
+}
+
+// One term of the sum: weight (T + shift I)^-1 y.
+template <class Lane>
+struct Term {
+  Lane shift, weight;
+};
+
+// The terms for one block and one eps.
+template <class Real, class Lane>
+struct Terms {
+  const Quadrature<Real>& rule;
+  Lane eps, shift, missed;
+
+  template <class Block>
+  ADABLOCK_INLINE Terms(const Block& t, const Quadrature<Real>& rule, const Lane& eps)
+      : rule(rule), eps(eps), shift(drift(t, rule.node[0])), missed(missed_weight(rule, eps)) {}
+
+  ADABLOCK_INLINE Term<Lane> operator[](int j) const {
+    const Lane weight = rule.weight[j] * rule.node[j] / (eps * eps + rule.node[j]);
+    return {shift + rule.node[j], j == 0 ? weight - missed : weight};
+  }
+};
+
+// Adds the terms to `sum`, each by T + shift I = L D L^T. Several at once hide
+// the latency of each other's divisions. `scratch` holds 2 * kCount * size lanes.
+template <int kCount, class Block, class Lane, class Pointer>
+ADABLOCK_INLINE void add_terms(const Block& t, const Term<Lane> (&terms)[kCount], Pointer scratch, Lane* sum) {
+  const int n = t.size;
+  const Pointer multiplier = scratch, partial = scratch + kCount * n;
+
+  // Downward: solve L z = y, and keep L and D^-1 z.
+  Lane inverse[kCount], z[kCount];
+  ADABLOCK_UNROLL_FEW
+  for (int j = 0; j < kCount; ++j) {
+    inverse[j] = 1 / (t.diagonal[0] + terms[j].shift);
+    z[j] = t.vector[0];
+  }
 #pragma unroll
   for (int i = 1; i < n; ++i) {
-    const Lane e = work.coupling()[i], l = e * inverse;
-    partial[i - 1] = z * inverse;
-    multiplier[i - 1] = l;
-    inverse = 1.0f / (work.diagonal(i) + shift - l * e);
-    z = y[i] - l * z;
+    const Lane d = t.diagonal[i], e = t.coupling[i], y = t.vector[i];
+    ADABLOCK_UNROLL_FEW
+    for (int j = 0; j < kCount; ++j) {
+      const Lane l = e * inverse[j];
+      multiplier[kCount * (i - 1) + j] = l;
+      partial[kCount * (i - 1) + j] = z[j] * inverse[j];
+      inverse[j] = 1 / (d + terms[j].shift - l * e);
+      z[j] = y - l * z[j];
+    }
   }
-  Lane x = z * inverse;
-  sum[n - 1] = sum[n - 1] + weight * x;
+
+  // Upward: solve L^T x = D^-1 z.
+  Lane x[kCount];
+  ADABLOCK_UNROLL_FEW
+  for (int j = 0; j < kCount; ++j) {
+    x[j] = z[j] * inverse[j];
+    sum[n - 1] = sum[n - 1] + terms[j].weight * x[j];
+  }
 #pragma unroll
   for (int i = n - 2; i >= 0; --i) {
-    x = partial[i] - multiplier[i] * x;
-    sum[i] = sum[i] + weight * x;
+    Lane total = sum[i];
+    ADABLOCK_UNROLL_FEW
+    for (int j = 0; j < kCount; ++j) {
+      x[j] = partial[kCount * i + j] - multiplier[kCount * i + j] * x[j];
+      total = total + terms[j].weight * x[j];
+    }
+    sum[i] = total;
   }
-}
-
-// For e^2 under kKnee the rule misses part of the integral's dip at 0. This is
-// that part, to be taken off the first term's weight.
-template <class Lane>
-ADABLOCK_INLINE Lane missed_weight(const Quadrature& rule, const Lane& e) {
-  const Lane square = e * e;
-  Lane inverse_root = 0.0f;
-  for (int j = 0; j < kTerms; ++j) inverse_root = inverse_root + rule.weight[j] / (square + rule.node[j]);
-  return select(square < kKnee, e - square * inverse_root, 0.0f);
-}
-
-template <class Work, class Lane>
-ADABLOCK_INLINE void solve_by_resolvents(const Work& work, const Quadrature& rule, const Lane& eps) {
-  const int n = work.size;
-  const auto sum = work.scratch(0);
-  // The rule needs e <= 1 too, so a larger eps sets the unit.
-  const Lane shrink = 1.0f / max(eps, 1.0f), e = min(eps, 1.0f);
-#pragma unroll
-  for (int i = 0; i < n; ++i) {
-    work.diagonal(i) = work.diagonal(i) * (shrink * shrink);
-    if (i > 0) work.coupling()[i] = work.coupling()[i] * (shrink * shrink);
-    sum[i] = 0.0f;
-  }
-  const Lane shift = drift(work, rule.node[0]);
-  Lane missed = missed_weight(rule, e);
-#pragma unroll 1
-  for (int j = 0; j < kTerms; ++j) {
-    const Lane weight = rule.weight[j] * rule.node[j] / (e * e + rule.node[j]) - missed;
-    add_resolvent(work, shift + rule.node[j], weight, sum);
-    missed = 0.0f;
-  }
-#pragma unroll
-  for (int i = 0; i < n; ++i) work.vector()[i] = sum[i] * shrink;
 }
 
 }  // namespace adablock

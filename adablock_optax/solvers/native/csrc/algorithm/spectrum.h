@@ -2,7 +2,7 @@
 // and rotate y along, f scales y, and the recorded rotations are played back.
 #pragma once
 
-#include "algorithm/workspace.h"
+#include "algorithm/reduction.h"
 
 namespace adablock {
 
@@ -17,41 +17,41 @@ struct Tape {
 };
 
 // Whether T[l, l + 1] still matters. False for NaN.
-template <class Work>
-ADABLOCK_INLINE auto is_coupled(const Work& work, int l) {
-  const typename Work::Lane e = work.coupling()[l + 1];
-  return abs(work.diagonal(l) * work.diagonal(l + 1)) * 1e-11f + 1e-18f < e * e;
+template <class Block>
+ADABLOCK_INLINE auto is_coupled(const Block& t, int l) {
+  using Limits = Precision<typename Block::Real>;
+  const typename Block::Lane e = t.coupling[l + 1];
+  return abs(t.diagonal[l] * t.diagonal[l + 1]) * Limits::kRelativeCoupling + Limits::kAbsoluteCoupling < e * e;
 }
 
 // The eigenvalue of T's 2 x 2 corner at l that is nearer to T[l, l].
-template <class Work>
-ADABLOCK_INLINE typename Work::Lane wilkinson_shift(const Work& work, int l) {
-  using Lane = typename Work::Lane;
-  const Lane e = work.coupling()[l + 1], gap = (work.diagonal(l + 1) - work.diagonal(l)) * 0.5f;
-  return work.diagonal(l) - e * e / (gap + copysign(sqrt(gap * gap + e * e), gap));
+template <class Block>
+ADABLOCK_INLINE typename Block::Lane wilkinson_shift(const Block& t, int l) {
+  using Lane = typename Block::Lane;
+  const Lane e = t.coupling[l + 1], gap = (t.diagonal[l + 1] - t.diagonal[l]) * 0.5f;
+  return t.diagonal[l] - e * e / (gap + copysign(sqrt(gap * gap + e * e), gap));
 }
 
 // One sweep over rows l and later. Lanes that are not active stay as they are.
 // The shift is explicit, since an implicit one is lost at a zero coupling, and
 // each lane has those in different places.
-template <class Work, class Mask, class Pointer>
-ADABLOCK_INLINE void sweep(const Work& work, int l, const Mask& active, Tape<Pointer>& tape) {
-  using Lane = typename Work::Lane;
-  const int n = work.size;
-  const auto e = work.coupling(), y = work.vector();
-  const Lane shift = select(active, wilkinson_shift(work, l), 0.0f);
-  const Lane least = select(active, 1e-30f, Lane(1e30f));
-  Lane p = work.diagonal(n - 1) - shift, c = 1.0f, s = 0.0f;
-#pragma unroll
+template <class Block, class Mask, class Pointer>
+ADABLOCK_INLINE void sweep(const Block& t, int l, const Mask& active, Tape<Pointer>& tape) {
+  using Lane = typename Block::Lane;
+  const int n = t.size;
+  const auto e = t.coupling, y = t.vector;
+  const Lane shift = select(active, wilkinson_shift(t, l), Lane(0));
+  const Lane least = select(active, Lane(Precision<typename Block::Real>::kTiny), Lane(__builtin_inff()));
+  Lane p = t.diagonal[n - 1] - shift, c = 1, s = 0;
   for (int i = n - 2; i >= l; --i) {
-    const Lane off = e[i + 1], g = c * off, h = c * p, d = work.diagonal(i) - shift;
-    const Lane square = p * p + off * off, r = sqrt(square), inverse = 1.0f / r;
+    const Lane off = e[i + 1], g = c * off, h = c * p, d = t.diagonal[i] - shift;
+    const Lane square = p * p + off * off, r = sqrt(square), inverse = 1 / r;
     if (i < n - 2) e[i + 2] = select(active, s * r, e[i + 2]);
     const auto rotate = least < square;
-    c = select(rotate, p * inverse, 1.0f);
-    s = select(rotate, off * inverse, 0.0f);
+    c = select(rotate, p * inverse, Lane(1));
+    s = select(rotate, off * inverse, Lane(0));
     p = c * d - s * g;
-    work.diagonal(i + 1) = h + s * (c * g + s * d) + shift;
+    t.diagonal[i + 1] = h + s * (c * g + s * d) + shift;
 
     const Lane upper = y[i], lower = y[i + 1];
     y[i] = c * upper - s * lower;
@@ -60,38 +60,34 @@ ADABLOCK_INLINE void sweep(const Work& work, int l, const Mask& active, Tape<Poi
     tape.rotations[tape.length++] = s;
   }
   e[l + 1] = select(active, s * p, e[l + 1]);
-  work.diagonal(l) = c * p + shift;
+  t.diagonal[l] = c * p + shift;
 }
 
-// Leaves the eigenvalues in diagonal(), and y in the basis of eigenvectors.
+// Leaves the eigenvalues on the diagonal, and y in the basis of eigenvectors.
 // A lane that outlasts the tape gets NaN, as when LAPACK fails to converge.
-template <class Work, class Pointer>
-ADABLOCK_INLINE void diagonalize(const Work& work, Tape<Pointer>& tape) {
-  const int n = work.size;
-#pragma unroll
+template <class Block, class Pointer>
+ADABLOCK_INLINE void diagonalize(const Block& t, Tape<Pointer>& tape) {
+  const int n = t.size;
   for (int l = 0; l < n - 1; ++l) {
-    auto active = is_coupled(work, l);
+    auto active = is_coupled(t, l);
     int sweeps = 0;
     for (; any(active) && tape.length + 2 * (n - 1 - l) <= tape_lanes(n); ++sweeps) {
-      sweep(work, l, active, tape);
-      active = is_coupled(work, l);
+      sweep(t, l, active, tape);
+      active = is_coupled(t, l);
     }
     tape.sweeps[l] = sweeps;
-    work.vector()[l] = select(active, __builtin_nanf(""), work.vector()[l]);
+    t.vector[l] = select(active, typename Block::Lane(__builtin_nanf("")), t.vector[l]);
   }
 }
 
-template <class Work, class Pointer>
-ADABLOCK_INLINE void rotate_back(const Work& work, Tape<Pointer>& tape) {
-  using Lane = typename Work::Lane;
-  const int n = work.size;
-  const auto y = work.vector();
-#pragma unroll
+template <class Block, class Pointer>
+ADABLOCK_INLINE void rotate_back(const Block& t, Tape<Pointer>& tape) {
+  using Lane = typename Block::Lane;
+  const int n = t.size;
+  const auto y = t.vector;
   for (int l = n - 2; l >= 0; --l) {
-#pragma unroll 1
     for (int sweeps = tape.sweeps[l]; sweeps > 0; --sweeps) {
       Lane upper = y[l];
-#pragma unroll
       for (int i = l; i < n - 1; ++i) {
         const Lane s = tape.rotations[--tape.length];
         const Lane c = tape.rotations[--tape.length];
@@ -107,22 +103,17 @@ ADABLOCK_INLINE void rotate_back(const Work& work, Tape<Pointer>& tape) {
 // AMSGrad: the k-th smallest eigenvalue and the k-th peak both become their
 // maximum. Peaks are in the caller's units, which are unit^2 times T's.
 // Returns the roots of the eigenvalues in `root`, in T's units.
-template <class Work, class Lane, class Pointer>
-ADABLOCK_INLINE void raise_to_peaks(const Work& work, const Lane& unit, Pointer root) {
-  const int n = work.size;
-  const auto peaks = work.peaks();
-#pragma unroll
+template <class Block, class Lane>
+ADABLOCK_INLINE void raise_to_peaks(const Block& t, const Lane& unit, Lane* peaks, Lane* root) {
+  const int n = t.size;
   for (int i = 0; i < n; ++i) {
-    const Lane own = work.diagonal(i);
-    Lane rank = 0.0f;
-#pragma unroll
-    for (int j = 0; j < i; ++j) rank = rank + select(own < work.diagonal(j), 0.0f, Lane(1.0f));
-#pragma unroll
-    for (int j = i + 1; j < n; ++j) rank = rank + select(work.diagonal(j) < own, 1.0f, Lane(0.0f));
+    const Lane own = t.diagonal[i];
+    Lane rank = 0;
+    for (int j = 0; j < i; ++j) rank = rank + select(own < t.diagonal[j], Lane(0), Lane(1));
+    for (int j = i + 1; j < n; ++j) rank = rank + select(t.diagonal[j] < own, Lane(1), Lane(0));
     Lane value = root[i] * unit * (root[i] * unit);
-#pragma unroll
     for (int k = 0; k < n; ++k) {
-      const auto match = abs(rank - static_cast<float>(k)) < 0.5f;
+      const auto match = abs(rank - Lane(k)) < 0.5f;
       value = select(match, max(peaks[k], value), value);
       peaks[k] = select(match, value, peaks[k]);
     }
@@ -130,19 +121,18 @@ ADABLOCK_INLINE void raise_to_peaks(const Work& work, const Lane& unit, Pointer 
   }
 }
 
-template <class Work, class Pointer, class Lane>
-ADABLOCK_INLINE void solve_by_spectrum(const Work& work, Tape<Pointer> tape, const Scalars& scalars,
-                                       const Lane& unit, bool amsgrad) {
-  const int n = work.size;
-  const auto y = work.vector(), root = work.scratch(0);
-  diagonalize(work, tape);
-#pragma unroll
-  for (int i = 0; i < n; ++i) root[i] = sqrt(max(work.diagonal(i), kFloor));
-  if (amsgrad) raise_to_peaks(work, unit, root);
+// `peaks` is null unless AMSGrad is on.
+template <class Block, class Pointer, class Real, class Lane>
+ADABLOCK_INLINE void solve_by_spectrum(const Block& t, Tape<Pointer> tape, const Scalars<Real>& scalars,
+                                       const Lane& unit, Lane* peaks) {
+  const int n = t.size;
+  diagonalize(t, tape);
+  Lane* const root = t.coupling;  // Nothing is coupled any more.
+  for (int i = 0; i < n; ++i) root[i] = sqrt(max(t.diagonal[i], Lane(Precision<Real>::kFloor)));
+  if (peaks) raise_to_peaks(t, unit, peaks, root);
   const Lane eps = scalars.eps / unit, lower = unit * scalars.lower, upper = unit * scalars.upper;
-#pragma unroll
-  for (int i = 0; i < n; ++i) y[i] = y[i] * min(max(1.0f / (root[i] + eps), lower), upper);
-  rotate_back(work, tape);
+  for (int i = 0; i < n; ++i) t.vector[i] = t.vector[i] * min(max(1 / (root[i] + eps), lower), upper);
+  rotate_back(t, tape);
 }
 
 }  // namespace adablock

@@ -23,13 +23,14 @@ TileRow* thread_memory(int rows) {
 // Threads take batches until none is left, and whichever finishes the last one
 // completes the call. None waits for another: the caller is itself one of the
 // pool's threads, so waiting could deadlock.
+template <class Real>
 class Job {
  public:
-  explicit Job(const Problem& problem)
+  explicit Job(const Problem<Real>& problem, int64_t threads)
       : problem_(problem),
         whole_(whole_blocks(problem)),
         short_(short_blocks(problem)),
-        batch_(kMaxTile * std::max(1, kWeightsPerBatch / (kMaxTile * problem.size))),
+        batch_(blocks_per_batch(whole_, threads)),
         done_(std::max<int64_t>(1, batches())) {}
 
   int64_t batches() const { return batches_in(whole_) + batches_in(short_); }
@@ -44,45 +45,60 @@ class Job {
   }
 
  private:
-  static constexpr int kWeightsPerBatch = 4096;  // About 0.1 ms: far more than a hand-over.
+  // A batch's first tile has not been prefetched, so batches are as long as an even finish allows.
+  static int64_t blocks_per_batch(const Segment& segment, int64_t threads) {
+    constexpr int64_t kLeastWeights = 4096;  // About 0.1 ms: far more than a hand-over.
+    constexpr int64_t kBatchesPerThread = 32;
+    const int64_t blocks = std::max(kLeastWeights / segment.size, segment.count / (kBatchesPerThread * threads));
+    return kMaxTile * std::max<int64_t>(1, blocks / kMaxTile);
+  }
 
   int64_t batches_in(const Segment& segment) const { return (segment.count + batch_ - 1) / batch_; }
 
   ffi::Error solve(const Segment& segment, int64_t index) const {
     TileRow* memory = thread_memory(memory_rows(problem_));
     if (!memory) return ffi::Error(ffi::ErrorCode::kResourceExhausted, "adablock native solver: out of memory");
-    best_kernel()(problem_, segment, index * batch_, std::min(segment.count, (index + 1) * batch_), memory);
+    best_kernel<Real>()(problem_, segment, index * batch_, std::min(segment.count, (index + 1) * batch_), memory);
     return ffi::Error::Success();
   }
 
-  const Problem problem_;
+  const Problem<Real> problem_;
   const Segment whole_, short_;
   const int64_t batch_;
   std::atomic<int64_t> next_{0};
   ffi::CountDownPromise done_;
 };
 
-ffi::Future solve_on_cpu(ffi::BufferR1<ffi::F32> scalars, ffi::Buffer<ffi::F32> moment, ffi::RemainingArgs args,
-                         ffi::RemainingRets rets, int64_t axis, int64_t size, bool spectrum, ffi::ThreadPool pool) {
-  const auto problem = read_problem(scalars, moment, args, rets, axis, size, spectrum);
+template <class Real>
+ffi::Future start(const ffi::ErrorOr<Problem<Real>>& problem, ffi::ThreadPool& pool) {
   if (!problem.has_value()) {
     ffi::Promise refusal;
     ffi::Future future(refusal);
     refusal.SetError(problem.error());
     return future;
   }
-  const auto job = std::make_shared<Job>(*problem);
+  const int64_t threads = std::max<int64_t>(1, pool.num_threads());
+  const auto job = std::make_shared<Job<Real>>(*problem, threads);
   ffi::Future future = job->future();
-  const int64_t workers = std::min(pool.num_threads(), job->batches());
-  for (int64_t i = 1; i < workers; ++i) pool.Schedule([job] { job->work(); });
+  for (int64_t i = 1; i < std::min(threads, job->batches()); ++i) pool.Schedule([job] { job->work(); });
   job->work();
   return future;
+}
+
+ffi::Future solve_on_cpu(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets, int64_t axis,
+                         int64_t size, bool spectrum) {
+  const auto first = args.get<ffi::AnyBuffer>(0);
+  if (first.has_value() && first->element_type() == ffi::F64) {
+    return start(read_problem<ffi::F64>(args, rets, axis, size, spectrum), pool);
+  }
+  return start(read_problem<ffi::F32>(args, rets, axis, size, spectrum), pool);
 }
 
 }  // namespace
 }  // namespace adablock
 
+// The build names the symbol after the sources, so that a stale library is noticed.
 #pragma GCC visibility push(default)
-XLA_FFI_DEFINE_HANDLER_SYMBOL(adablock_solve, adablock::solve_on_cpu,
-                              adablock::bind_solve().Ctx<xla::ffi::ThreadPool>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(ADABLOCK_HANDLER, adablock::solve_on_cpu,
+                              adablock::bind_solve(xla::ffi::Ffi::Bind().Ctx<xla::ffi::ThreadPool>()));
 #pragma GCC visibility pop

@@ -1,86 +1,59 @@
 // The CPU's lane type: a few SIMD registers side by side, so that each one's
-// latency hides behind the others. Built on GCC's and Clang's vector types.
+// latency hides behind the others.
 #pragma once
 
-#include "problem.h"
-
-#if defined(__SSE2__)
-#include <immintrin.h>
-#elif defined(__aarch64__)
-#include <arm_neon.h>
-#endif
+#include "cpu/registers.h"
 
 namespace adablock {
 namespace {  // This file is compiled once for each instruction set.
 
-#if defined(__AVX512F__)
-constexpr int kRegisterWidth = 16;
-#elif defined(__AVX2__)
-constexpr int kRegisterWidth = 8;
-#else
-constexpr int kRegisterWidth = 4;
-#endif
-
-constexpr int kRegisters = 4;
-
-using Register = float __attribute__((vector_size(4 * kRegisterWidth)));
-using Bits = int32_t __attribute__((vector_size(4 * kRegisterWidth)));
-
-ADABLOCK_INLINE Register register_sqrt(Register x) {
-#if defined(__AVX512F__)
-  return _mm512_maskz_sqrt_ps(0xffff, x);
-#elif defined(__AVX2__)
-  return _mm256_sqrt_ps(x);
-#elif defined(__SSE2__)
-  return _mm_sqrt_ps(x);
-#elif defined(__aarch64__)
-  return vsqrtq_f32(x);
-#else
-  for (int i = 0; i < kRegisterWidth; ++i) x[i] = __builtin_sqrtf(x[i]);
-  return x;
-#endif
-}
-
-ADABLOCK_INLINE Register register_select(Bits mask, Register a, Register b) {
-  return Register((mask & Bits(a)) | (~mask & Bits(b)));
-}
-
+template <class Real, int kParts>
 struct Mask {
-  Bits part[kRegisters];
+  Bits<Real> part[kParts];
 
   friend ADABLOCK_INLINE bool any(const Mask& mask) {
-    Bits bits = mask.part[0];
-    for (int r = 1; r < kRegisters; ++r) bits |= mask.part[r];
-    int32_t found = 0;
-    for (int i = 0; i < kRegisterWidth; ++i) found |= bits[i];
+    Bits<Real> bits = mask.part[0];
+    for (int r = 1; r < kParts; ++r) bits |= mask.part[r];
+    uint64_t words[kRegisterBytes / 8], found = 0;
+    std::memcpy(words, &bits, sizeof(words));
+    for (const uint64_t word : words) found |= word;
     return found != 0;
   }
 };
 
+template <class RealType, int kRegisters>
 struct Lanes {
-  static constexpr int kWidth = kRegisters * kRegisterWidth;
+  using Real = RealType;
+  using Part = Register<Real>;
+  using Test = Mask<Real, kRegisters>;
   using In = const Lanes&;
+  static constexpr int kParts = kRegisters, kWidth = kParts * kRegisterWidth<Real>;
 
-  Register part[kRegisters];
+  Part part[kParts];
 
   Lanes() = default;
-  ADABLOCK_INLINE Lanes(float x) { *this = each([=](int) { return x - Register{}; }); }
+  ADABLOCK_INLINE Lanes(Real x) { *this = each([=](int) { return x - Part{}; }); }
   // Copied by register: a plain copy of the array goes through memory, in halves.
   ADABLOCK_INLINE Lanes(In x) { *this = x; }
   ADABLOCK_INLINE Lanes& operator=(In x) {
 #pragma GCC unroll 8
-    for (int r = 0; r < kRegisters; ++r) part[r] = x.part[r];
+    for (int r = 0; r < kParts; ++r) part[r] = x.part[r];
     return *this;
   }
 
-  ADABLOCK_INLINE float* floats() { return reinterpret_cast<float*>(part); }
+  ADABLOCK_INLINE Real* values() { return reinterpret_cast<Real*>(part); }
 
   template <class Result = Lanes, class Function>
   static ADABLOCK_INLINE Result each(Function function) {
     Result result;
 #pragma GCC unroll 8
-    for (int r = 0; r < kRegisters; ++r) result.part[r] = function(r);
+    for (int r = 0; r < kParts; ++r) result.part[r] = function(r);
     return result;
+  }
+
+  static ADABLOCK_INLINE Bits<Real> sign_bit() { return Bits<Real>(-Part{}); }
+  static ADABLOCK_INLINE Part blend(Bits<Real> mask, Part a, Part b) {
+    return Part((mask & Bits<Real>(a)) | (~mask & Bits<Real>(b)));
   }
 
   friend ADABLOCK_INLINE Lanes operator-(In a) { return each([&](int r) { return -a.part[r]; }); }
@@ -88,20 +61,20 @@ struct Lanes {
   friend ADABLOCK_INLINE Lanes operator-(In a, In b) { return each([&](int r) { return a.part[r] - b.part[r]; }); }
   friend ADABLOCK_INLINE Lanes operator*(In a, In b) { return each([&](int r) { return a.part[r] * b.part[r]; }); }
   friend ADABLOCK_INLINE Lanes operator/(In a, In b) { return each([&](int r) { return a.part[r] / b.part[r]; }); }
-  friend ADABLOCK_INLINE Mask operator<(In a, In b) { return each<Mask>([&](int r) { return a.part[r] < b.part[r]; }); }
-  friend ADABLOCK_INLINE Mask operator==(In a, In b) {
-    return each<Mask>([&](int r) { return a.part[r] == b.part[r]; });
+  friend ADABLOCK_INLINE Test operator<(In a, In b) { return each<Test>([&](int r) { return a.part[r] < b.part[r]; }); }
+  friend ADABLOCK_INLINE Test operator==(In a, In b) {
+    return each<Test>([&](int r) { return a.part[r] == b.part[r]; });
   }
-  friend ADABLOCK_INLINE Lanes select(const Mask& test, In a, In b) {
-    return each([&](int r) { return register_select(test.part[r], a.part[r], b.part[r]); });
+  friend ADABLOCK_INLINE Lanes select(const Test& test, In a, In b) {
+    return each([&](int r) { return blend(test.part[r], a.part[r], b.part[r]); });
   }
   // Both return `a` when it is NaN.
   friend ADABLOCK_INLINE Lanes min(In a, In b) { return select(b < a, b, a); }
   friend ADABLOCK_INLINE Lanes max(In a, In b) { return select(a < b, b, a); }
-  friend ADABLOCK_INLINE Lanes sqrt(In a) { return each([&](int r) { return register_sqrt(a.part[r]); }); }
-  friend ADABLOCK_INLINE Lanes abs(In a) { return each([&](int r) { return Register(Bits(a.part[r]) & INT32_MAX); }); }
+  friend ADABLOCK_INLINE Lanes sqrt(In a) { return each([&](int r) { return register_sqrt<Real>(a.part[r]); }); }
+  friend ADABLOCK_INLINE Lanes abs(In a) { return each([&](int r) { return blend(sign_bit(), Part{}, a.part[r]); }); }
   friend ADABLOCK_INLINE Lanes copysign(In a, In b) {
-    return each([&](int r) { return register_select(Bits{} + INT32_MAX, a.part[r], b.part[r]); });
+    return each([&](int r) { return blend(sign_bit(), b.part[r], a.part[r]); });
   }
 };
 

@@ -1,73 +1,36 @@
-// The CUDA entry point. It compiles, but has never run on a GPU.
-#include <cuda_runtime.h>
-
+// The CUDA entry point. The tests run it on the host, with CUDA emulated. It has never run on a GPU.
 #include "boundary.h"
-#include "cuda/thread.h"
+#include "cuda/launch.h"
 
 namespace adablock {
 namespace {
 
-constexpr int kWarpsPerGroup = 2;
-constexpr int64_t kScratchBudget = int64_t{256} << 20;
-
-struct SyncWarp {
-  ADABLOCK_INLINE void operator()() const {
-#ifdef __CUDA_ARCH__
-    __syncwarp();
-#endif
+// The first result is scratch memory, since a handler that allocates cannot be part of a CUDA graph.
+ffi::Error solve_on_cuda(cudaStream_t stream, ffi::ResultBuffer<ffi::F32> scratch, ffi::RemainingArgs args,
+                         ffi::RemainingRets rets, int64_t axis, int64_t size, bool spectrum) {
+  const auto problem = read_problem<ffi::F32>(args, rets, axis, size, spectrum);
+  if (!problem.has_value()) return problem.error();
+  const int64_t scratch_size = scratch->element_count();
+  if (spectrum && scratch_size < scratch_floats(problem->size, 1)) {
+    return ffi::Error::InvalidArgument("adablock native solver: the scratch is too small");
   }
-};
-
-template <Method method, class Size>
-__global__ void __launch_bounds__(kWarpsPerGroup* kWarp)
-    solve_kernel(Size size, Problem problem, Segment segment, const __grid_constant__ Quadrature rule,
-                 int64_t warps, float* scratch) {
-  __shared__ Staging staging[kWarpsPerGroup];
-  const int local = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
-  const int64_t warp = int64_t{blockIdx.x} * kWarpsPerGroup + local;
-  if (warp >= warps) return;
-  run_thread<method>(size, problem, segment, rule, Thread{lane, warp, warps, &staging[local], scratch}, SyncWarp{});
-}
-
-template <class Size>
-ffi::Error launch(Size size, const Problem& problem, const Segment& segment, cudaStream_t stream,
-                  ffi::ScratchAllocator& allocator) {
-  const int floats = scratch_floats(size, problem.method);
-  const int64_t warps = count_warps(segment, floats, kScratchBudget);
-  float* scratch = nullptr;
-  if (floats > 0) {
-    const auto memory = allocator.Allocate(warps * kWarp * floats * sizeof(float), alignof(float));
-    if (!memory) return ffi::Error(ffi::ErrorCode::kResourceExhausted, "adablock native solver: out of GPU memory");
-    scratch = static_cast<float*>(*memory);
-  }
-  const auto kernel = problem.method == Method::kSpectrum ? solve_kernel<Method::kSpectrum, Size>
-                                                          : solve_kernel<Method::kResolvents, Size>;
-  const auto groups = static_cast<unsigned>((warps + kWarpsPerGroup - 1) / kWarpsPerGroup);
-  kernel<<<groups, kWarpsPerGroup * kWarp, 0, stream>>>(size, problem, segment, quadrature(), warps, scratch);
-  const cudaError_t status = cudaGetLastError();
+  const cudaError_t status = launch(*problem, scratch->typed_data(), scratch_size, stream);
   if (status == cudaSuccess) return ffi::Error::Success();
   return ffi::Error::Internal(std::string("adablock native solver: ") + cudaGetErrorString(status));
 }
 
-ffi::Error solve_on_cuda(ffi::BufferR1<ffi::F32> scalars, ffi::Buffer<ffi::F32> moment, ffi::RemainingArgs args,
-                         ffi::RemainingRets rets, int64_t axis, int64_t size, bool spectrum, cudaStream_t stream,
-                         ffi::ScratchAllocator allocator) {
-  const auto problem = read_problem(scalars, moment, args, rets, axis, size, spectrum);
-  if (!problem.has_value()) return problem.error();
-  for (const Segment& segment : {whole_blocks(*problem), short_blocks(*problem)}) {
-    if (segment.count == 0) continue;
-    const ffi::Error error =
-        with_size(segment.size, [&](auto n) { return launch(n, *problem, segment, stream, allocator); });
-    if (error.failure()) return error;
-  }
-  return ffi::Error::Success();
+auto bind_cuda() {
+  return bind_solve(ffi::Ffi::Bind().Ctx<ffi::PlatformStream<cudaStream_t>>().Ret<ffi::Buffer<ffi::F32>>());
 }
 
 }  // namespace
 }  // namespace adablock
 
 #pragma GCC visibility push(default)
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    adablock_solve, adablock::solve_on_cuda,
-    adablock::bind_solve().Ctx<xla::ffi::PlatformStream<cudaStream_t>>().Ctx<xla::ffi::ScratchAllocator>());
+// The build names the symbol after the sources, so that a stale library is noticed.
+XLA_FFI_DEFINE_HANDLER_SYMBOL(ADABLOCK_HANDLER, adablock::solve_on_cuda, adablock::bind_cuda(),
+                              {xla::ffi::Traits::kCmdBufferCompatible});
+
+// Python asks this for the length of the first result.
+extern "C" int64_t adablock_scratch_floats(int size, int64_t blocks) { return adablock::scratch_floats(size, blocks); }
 #pragma GCC visibility pop

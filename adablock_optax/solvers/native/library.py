@@ -1,0 +1,79 @@
+"""Loads a native library, and calls it."""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from adablock_optax import sharding
+from adablock_optax.solvers import eigh, platforms, spectral
+from adablock_optax.solvers.native import toolchain
+from adablock_optax.solvers.opaque import opaque
+from adablock_optax.solvers.problem import Operands, Scalars, Solution
+
+MAX_SIZE = 128
+
+
+@functools.cache
+def load(path: Path, target: str, platform: str) -> ctypes.CDLL | str:
+    """The library, with its handler registered as `target`. Or else what is wrong with it, to end "The solver ..."."""
+    if not path.exists():
+        return f"is not built in {path.parent}"
+    try:
+        library = ctypes.CDLL(str(path))
+    except OSError as error:
+        return f"cannot be loaded ({error})"
+    if not hasattr(library, toolchain.handler_symbol()):
+        return "is stale: it was built from another version of the package"
+    # Start the backend first. Until then a registration is only queued, and its failure would take the backend down.
+    platforms.local_device(platform)
+    try:
+        handler = jax.ffi.pycapsule(getattr(library, toolchain.handler_symbol()))
+        jax.ffi.register_ffi_target(target, handler, platform="CUDA" if platform == "cuda" else platform)
+    except RuntimeError as error:
+        return f"was refused by XLA ({error})"
+    return library
+
+
+def needs_spectrum(operands: Operands, scalars: Scalars) -> bool:
+    """Whether the solve needs eigenvalues, and so takes QL sweeps in place of resolvents."""
+    return scalars.bounds is not None or operands.peaks is not None
+
+
+def call(
+    target: str, operands: Operands, scalars: Scalars, size: int, axis: int, *scratch: jax.ShapeDtypeStruct
+) -> Solution:
+    """Calls the handler on one device's arrays. Any `scratch` comes first among its results, and is dropped."""
+    vectors = [x for x in (operands.direction, operands.peaks) if x is not None]
+    numbers = jnp.stack([scalars.scale, scalars.eps, *(scalars.bounds or (0.0, jnp.inf))], dtype=operands.moment.dtype)
+    results = jax.ffi.ffi_call(target, [*scratch, *map(jax.typeof, vectors)])(
+        numbers,
+        operands.moment,
+        *vectors,
+        axis=np.int64(axis),
+        size=np.int64(size),
+        spectrum=needs_spectrum(operands, scalars),
+    )[len(scratch) :]
+    return results[0], None if operands.peaks is None else results[1]
+
+
+LocalSolve = Callable[[Operands, Scalars, int, int], Solution]
+"""`(operands, scalars, size, axis) -> solution`, on one device."""
+
+
+def on_each_device(
+    solve: LocalSolve, operands: Operands, scalars: Scalars, size: int, axis: int, platform: str
+) -> Solution:
+    """Has each device solve its own blocks. Derivatives come from the eigh solver."""
+    grain = eigh.grain(operands.direction.ndim, size, axis)
+
+    def local(operands: Operands, scalars: Scalars) -> Solution:
+        return solve(operands, scalars, size, axis)
+
+    sharded = functools.partial(sharding.over_auto_axes, local, grain=grain)
+    portable = functools.partial(eigh.plain, spectral.solve, platform, size=size, axis=axis)
+    return opaque(sharded, portable)(operands, scalars)

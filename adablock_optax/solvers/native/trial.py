@@ -1,0 +1,60 @@
+"""Tries a native solver on a small problem whose answer NumPy's `eigh` gives."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+
+from adablock_optax.solvers.native.library import LocalSolve
+from adablock_optax.solvers.problem import Operands, Scalars, Solution
+
+TOLERANCE = 2e-3
+"""Of the largest entry. A right solver is within about a fiftieth of this."""
+
+_EPS, _BOUNDS = 0.01, (0.7, 1.1)
+
+
+def fault(solve: LocalSolve, device: jax.Device, size: int) -> str | None:
+    """How `solve` fails on blocks of `size`, to end "The solver ...". None if it is right.
+
+    It may be called while JAX is tracing. JAX keeps its trace, its mesh and the like for each thread, so the trial
+    runs in a new one.
+    """
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            error = thread.submit(_largest_error, solve, device, size).result()
+        except Exception as failure:  # XLA's errors have several types, and none may stop the training.
+            return f"failed to run ({str(failure).partition(chr(10))[0]})"
+    return None if error < TOLERANCE else f"gave a wrong result for blocks of {size} (an error of {error:.1g})"
+
+
+def _blocks(rng: np.random.Generator, count: int, size: int, slots: int) -> list[np.ndarray]:
+    """Random blocks' m, V and peaks, and then their plain solution, their clipped AMSGrad one, and its new peaks."""
+    samples = rng.normal(size=(count, 4 * size, size))
+    matrix = samples.swapaxes(1, 2) @ samples / (4 * size)
+    direction, peaks = rng.normal(size=(count, size)), np.sort(rng.uniform(0.5, 1.5, (count, size)))
+    row = np.arange(size)[:, None]
+    moment = matrix[:, row, (row + np.arange(slots)) % size]
+
+    values, vectors = np.linalg.eigh(matrix)
+    new_peaks = np.maximum(values, peaks)
+    gains = 1 / (np.sqrt(values) + _EPS), np.clip(1 / (np.sqrt(new_peaks) + _EPS), *_BOUNDS)
+    plain, clipped = (np.einsum("nij,nj,nkj,nk->ni", vectors, gain, vectors, direction) for gain in gains)
+    return [direction, moment, peaks, plain, clipped, new_peaks]
+
+
+def _largest_error(solve: LocalSolve, device: jax.Device, size: int) -> float:
+    """Each row of the leaf is a whole block and a short one. There are enough rows to occupy several warps."""
+    rng, rows, slots = np.random.default_rng(0), 1 + 256 // size, size // 2 + 1
+    whole, short = _blocks(rng, rows, size, slots), _blocks(rng, rows, size // 2 + 1, slots)
+    arrays = [np.concatenate(pair, axis=1).astype(np.float32) for pair in zip(whole, short, strict=True)]
+
+    @jax.jit
+    def both_methods(operands: Operands, scalars: Scalars) -> tuple[Solution, Solution]:
+        plain = solve(operands._replace(peaks=None), scalars._replace(bounds=None), size, 1)
+        return plain, solve(operands, scalars, size, 1)
+
+    scalars = jax.tree.map(np.float32, Scalars(1.0, _EPS, _BOUNDS))  # type: ignore[arg-type]
+    found = jax.device_get(both_methods(*jax.device_put((Operands(*arrays[:3]), scalars), device)))  # type: ignore[arg-type]
+    errors = [np.abs(x - y).max() / np.abs(y).max() for x, y in zip(jax.tree.leaves(found), arrays[3:], strict=True)]
+    return float(np.max(errors))

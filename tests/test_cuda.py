@@ -1,0 +1,220 @@
+"""The CUDA solver from Python: chosen after its trial, or given up with one warning.
+
+Most of these tests run its library on the CPU platform, built against an emulation of CUDA.
+"""
+
+import dataclasses
+import itertools
+import re
+import subprocess
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+
+import adablock_optax as ab
+from adablock_optax.solvers import dispatch, platforms
+from adablock_optax.solvers.native import cuda, toolchain, trial
+from tests import reference
+from tests.helpers import NATIVE, normal, run, step_errors
+from tests.test_sharding import COLLECTIVE, both_meshes, sharded_run
+
+needs_nvcc = pytest.mark.skipif(not toolchain.has_compiler("cuda"), reason="needs nvcc")
+TARGETS = (f"emulated_cuda_{number}" for number in itertools.count())
+
+
+def host_library(path, *arguments):
+    command = [*toolchain.compiler("cpu"), "-std=c++17", "-fPIC", "-shared", *toolchain.source_flags()]
+    subprocess.run([*command, *arguments, "-o", path], check=True)
+    return path
+
+
+@pytest.fixture(scope="module")
+def emulated(tmp_path_factory):
+    sources = toolchain.SOURCES / "cuda" / "handler.cu", toolchain.SOURCES / "algorithm" / "quadrature.cc"
+    path = tmp_path_factory.mktemp("emulated") / "library.so"
+    return host_library(path, "-Og", "-fvisibility=hidden", "-I", NATIVE / "emulated", "-x", "c++", *sources)
+
+
+@pytest.fixture
+def use(monkeypatch):
+    """Makes a library the only native solver, in a process that has neither tried it nor warned."""
+
+    def use(path):
+        solver = cuda.CudaSolver(path=path, platform="cpu", target=next(TARGETS))
+        monkeypatch.setattr(dispatch, "CANDIDATES", dispatch.CANDIDATES | {"auto": (solver,), "native": (solver,)})
+        monkeypatch.setattr(dispatch, "_warned", set())
+        return solver
+
+    return use
+
+
+def lowered(tx, params, platform="cpu"):
+    return jax.jit(tx.update).trace(params, tx.init(params)).lower(lowering_platforms=(platform,)).as_text()
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(("name", "maths"), [("adablock", {}), ("block_amsgrad", {"amsgrad": True})])
+def test_auto_takes_a_right_library(use, emulated, name, maths):
+    solver, gradients, tx = use(emulated), normal(24, 13, 5), getattr(ab, name)(-1.0, block_size=6)
+    updates, _ = run(tx, gradients)
+    assert (
+        step_errors(updates, reference.directions(gradients, reference.runs((13, 5), 6, 0), **maths))[9:].max() < 1e-3
+    )
+    assert solver.target in lowered(tx, gradients[0])
+    assert ab.solver_in_use(block_size=6) == "native"
+
+
+def test_each_kernel_is_tried_once_when_first_needed(use, emulated, monkeypatch):
+    tried, fault = [], trial.fault
+    monkeypatch.setattr(trial, "fault", lambda solve, device, size: tried.append(size) or fault(solve, device, size))
+    use(emulated)
+    groups = ab.Groups(np.repeat([0, 1, 2], [1, 3, 20]))
+    for rule in (ab.Blocks(5, 0), ab.Blocks(8, 0), ab.Diagonal(), groups, ab.Blocks(7, 0)):
+        tx = ab.adablock(0.1, partition=rule)
+        jax.eval_shape(tx.update, jnp.ones(24), tx.init(jnp.ones(24)))
+    assert tried == [8, 4, 32]
+
+
+def test_python_and_cuda_list_the_same_kernels():
+    source = (toolchain.SOURCES / "cuda" / "team.h").read_text("utf-8").replace("kMaxSize", "128")
+    assert tuple(map(int, re.findall(r"function\(Team<(\d+)", source))) == cuda.KERNEL_SIZES
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@both_meshes
+def test_the_trial_runs_under_a_mesh_and_each_device_then_solves_its_own(use, emulated, kind):
+    solver, gradients = use(emulated), normal(8, 8, 6)
+    tx, mesh = ab.block_amsgrad(-1.0, block_size=4), jax.make_mesh((2,), ("x",), (kind,))
+    updates, _, text = sharded_run(tx, gradients, mesh, P(None, "x"))
+    expected = reference.directions(gradients, reference.runs((8, 6), 4, 0), amsgrad=True)
+    assert step_errors(updates, expected)[6:].max() < 1e-3
+    assert solver.target in text
+    assert not COLLECTIVE.search(text)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_the_trial_runs_inside_shard_map_vmap_and_strict_modes(use, emulated):
+    use(emulated)
+    tx, mesh = ab.adablock(-1.0), jax.make_mesh((2,), ("x",), (AxisType.Auto,))
+    step = jax.shard_map(jax.vmap(lambda g: tx.update(g, tx.init(g))[0]), mesh=mesh, in_specs=P("x"), out_specs=P("x"))
+    with jax.enable_x64(), jax.checking_leaks(), jax.debug_nans():
+        np.testing.assert_allclose(jax.jit(step)(jnp.ones((4, 4, 3), jnp.float32)), 0.5, rtol=1e-2)
+
+
+def assert_one_warning_and_eigh(cause):
+    gradients = {"small": normal(12, 4, 3), "large": normal(12, 6, 3)}  # Two kernels.
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        updates, _ = run(ab.adablock(-1.0), gradients)
+        assert ab.solver_in_use(block_size=4) == "eigh"
+    (message,) = (str(warning.message) for warning in caught)
+    assert re.search(f"using eigh.*{cause}.*python -m adablock_optax.build", message)
+    for name, own in gradients.items():
+        blocks = reference.runs(own.shape[1:], 16, 0)
+        assert step_errors(updates[name], reference.directions(own, blocks))[-3:].max() < 1e-3
+    with pytest.raises(RuntimeError, match=f"Leaf 'large'.*{cause}"):
+        run(ab.adablock(-1.0, solver="native"), gradients)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("shuffle", "wrong result for blocks of 8"), ("launch", "no kernel image")]
+)
+def test_a_kernel_that_fails_its_trial(use, emulated, monkeypatch, fault, cause):
+    monkeypatch.setenv("EMULATED_CUDA_FAULT", fault)
+    monkeypatch.setattr(cuda, "KERNEL_SIZES", (8, 128))  # The kernel for 4 has no shuffles to break.
+    use(emulated)
+    assert_one_warning_and_eigh(cause)
+
+
+@pytest.mark.parametrize("cause", ["not built", "cannot be loaded", "stale", "refused by XLA"])
+def test_a_library_that_cannot_be_used(use, tmp_path, cause):
+    path = tmp_path / "library.so"
+    if cause == "cannot be loaded":
+        path.write_text("Not a library.")
+    elif cause == "stale":
+        host_library(path, "-UADABLOCK_HANDLER", "-DADABLOCK_HANDLER=adablock_solve", NATIVE / "refused.cc")
+    elif cause == "refused by XLA":
+        host_library(path, NATIVE / "refused.cc")
+    use(path)
+    assert_one_warning_and_eigh(cause)
+
+
+def test_with_several_hosts_the_warning_says_that_they_may_disagree(use, tmp_path, monkeypatch):
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    use(tmp_path / "absent.so")
+    with pytest.warns(UserWarning, match="process 0, and the others may have chosen otherwise"):
+        ab.solver_in_use()
+
+
+@pytest.mark.parametrize(
+    ("platform", "options", "cause"),
+    [
+        ("cuda", {"block_size": 129}, "blocks of up to 128"),
+        ("cuda", {"dtype": "float64"}, "takes float32"),
+        ("other", {}, "radablock"),
+    ],
+)
+def test_on_a_gpu_eigh_warns_however_small_the_leaf(monkeypatch, x64, platform, options, cause):
+    monkeypatch.setattr(platforms, "backend_platform", lambda: platform)
+    monkeypatch.setattr(dispatch, "_warned", set())
+    with pytest.warns(UserWarning, match=cause) as caught:
+        assert [ab.solver_in_use(**options) for _ in range(2)] == ["eigh", "eigh"]
+    assert len(caught) == 1
+
+
+@pytest.fixture(scope="module")
+def compiled(tmp_path_factory):
+    """The real library for an H100, and the compiler's report."""
+    folder = tmp_path_factory.mktemp("cuda")
+    report = toolchain.build("cuda", folder, ("-Xptxas=-v",), architectures=(90,))
+    return toolchain.library_path("cuda", folder), report
+
+
+@needs_nvcc
+def test_blocks_of_up_to_64_stay_in_registers(compiled):
+    kernels = re.findall(r"TeamILi(\d+)E.*\n.*?(\d+) bytes stack frame, (\d+) bytes spill", compiled[1])
+    assert {int(size) for size, stack, spilled in kernels if stack == spilled == "0"} == {4, 8, 16, 32, 64}
+
+
+@needs_nvcc
+@pytest.mark.skipif(platforms.local_device("cuda") is not None, reason="there is a GPU")
+def test_with_no_gpu_to_check_on_only_native_lowers_to_the_kernel(compiled, monkeypatch):
+    for name in ("auto", "native"):
+        on_cpu, on_gpu = dispatch.CANDIDATES[name]
+        solver = dataclasses.replace(on_gpu, path=compiled[0], target="compiled_cuda")
+        monkeypatch.setitem(dispatch.CANDIDATES, name, (on_cpu, solver))
+        text = lowered(ab.block_amsgrad(0.1, solver=name), jnp.ones((32, 40)), "cuda")
+        assert ("compiled_cuda" in text, "syevd" in text) == (name == "native", name == "auto")
+
+
+@needs_nvcc
+def test_each_architecture_is_compiled_from_its_own_ptx(monkeypatch):
+    flags = toolchain.cuda_targets()
+    assert len(flags) >= 3
+    assert all(re.fullmatch(r"-gencode=arch=compute_(\d+),code=(sm_\1|\[sm_\1,compute_\1\])", flag) for flag in flags)
+    for known, last in (("compute_75 compute_80 compute_90", "sm_90"), ("compute_90 compute_120", "sm_120")):
+        monkeypatch.setenv("NVCC", f"echo {known}")
+        assert last in toolchain.cuda_targets()[-1]
+
+
+def test_xla_is_told_that_a_cuda_graph_may_hold_the_call(emulated, tmp_path):
+    source = tmp_path / "traits.cc"
+    source.write_text("""
+        #include "xla/ffi/api/c_api.h"
+        extern "C" XLA_FFI_Error* ADABLOCK_HANDLER(XLA_FFI_CallFrame*);
+        int main() {
+          XLA_FFI_Metadata metadata = {XLA_FFI_Metadata_STRUCT_SIZE};
+          XLA_FFI_Metadata_Extension request = {
+              {XLA_FFI_Metadata_Extension_STRUCT_SIZE, XLA_FFI_Extension_Metadata, nullptr}, &metadata};
+          XLA_FFI_CallFrame frame = {XLA_FFI_CallFrame_STRUCT_SIZE, &request.extension_base};
+          return ADABLOCK_HANDLER(&frame) || !(metadata.traits & XLA_FFI_HANDLER_TRAITS_COMMAND_BUFFER_COMPATIBLE);
+        }
+    """)
+    program = tmp_path / "traits"
+    subprocess.run([*toolchain.compiler("cpu"), *toolchain.source_flags(), source, emulated, "-o", program], check=True)
+    assert subprocess.run([program]).returncode == 0
