@@ -19,6 +19,7 @@ import numpy as np
 import optax
 
 import adablock_optax as ab
+from adablock_optax import build
 from adablock_optax.solvers import platforms
 from adablock_optax.solvers.native import toolchain
 from benchmarks.baselines.muon import hidden_kernels
@@ -28,6 +29,7 @@ from benchmarks.tasks import full_size
 
 TOLERANCE = 1e-3
 FAILED = "FAILED"
+SIZES = (8, 16, 32, 64)
 
 
 def attempt(label: str, measure: Callable[[], float]) -> float | str:
@@ -67,7 +69,7 @@ def error_against_float64(solver: Any, size: int, axis: int, method: str) -> flo
 
 
 def accuracy(solvers: list[str], small: bool) -> list[dict[str, Any]]:
-    """The errors for each size with a kernel of its own, and for two that share the general one."""
+    """The errors of every CUDA kernel, at its own size or a padded one."""
     cases = [
         (16, 0, "plain"),
         (16, 1, "bounds"),
@@ -75,9 +77,14 @@ def accuracy(solvers: list[str], small: bool) -> list[dict[str, Any]]:
         (8, 0, "amsgrad"),
         (9, 0, "plain"),
         (10, 0, "bounds"),
+        (25, 1, "amsgrad"),
+        (32, 0, "plain"),
+        (40, 1, "bounds"),
+        (64, 0, "plain"),
+        (65, 1, "plain"),
     ]
     rows = []
-    for size, axis, method in cases[:2] if small else [*cases, (25, 1, "amsgrad"), (32, 0, "plain")]:
+    for size, axis, method in cases[:2] if small else cases:
         rows.append({"b": size, "axis": axis, "method": method})
         for solver in solvers:
             error = attempt(
@@ -105,7 +112,7 @@ def plain_routines(small: bool) -> dict[str, float | str]:
     return {name: attempt(f"plain, {name}", functools.partial(measure, kind)) for name, kind in routines.items()}
 
 
-def updates(title: str, workload: full_size.Workload, solvers: list[str], plain: float | str) -> list[dict[str, Any]]:
+def updates(title: str, workload: full_size.Workload, plain: float | str) -> list[dict[str, Any]]:
     """Each optimizer's update on the model's tree."""
     shapes = jax.eval_shape(workload.init)["params"]
     description = ab.describe(shapes, block_size=16)
@@ -120,12 +127,13 @@ def updates(title: str, workload: full_size.Workload, solvers: list[str], plain:
     optimizers = {
         "AdamW": optax.adamw(1e-3),
         "Muon": optax.contrib.muon(1e-3, muon_weight_dimension_numbers=hidden_kernels),
-        **{f"AdaBlock, {solver}": ab.adablockw(1e-3, block_size=16, solver=solver) for solver in solvers},
+        **{f"AdaBlock, b = {size}": ab.adablockw(1e-3, block_size=size) for size in SIZES},
+        "AdaBlock, b = 16, eigh": ab.adablockw(1e-3, block_size=16, solver="eigh"),
     }
     times = {name: attempt(f"{title}, {name}", functools.partial(measure, tx)) for name, tx in optimizers.items()}
-    times["copy of AdaBlock's state"] = attempt(f"{title}, copy", copy)
+    times["copy of the state at b = 16"] = attempt(f"{title}, copy", copy)
     in_blocks = sum(np.prod(row.shape) for row in description.rows if row.block_size > 1)
-    times["plain vmap(eigh), scaled up"] = slow = plain if isinstance(plain, str) else plain * in_blocks
+    times["plain vmap(eigh) at b = 16, scaled up"] = slow = plain if isinstance(plain, str) else plain * in_blocks
     return [
         {
             "model": title,
@@ -138,8 +146,8 @@ def updates(title: str, workload: full_size.Workload, solvers: list[str], plain:
     ]
 
 
-def whole_steps(title: str, workload: full_size.Workload, solver: Any) -> dict[str, Any]:
-    """A training step with AdamW, and with AdaBlock's fastest solver."""
+def whole_steps(title: str, workload: full_size.Workload) -> dict[str, Any]:
+    """A training step with AdamW, and with the default AdaBlock."""
 
     def measure(tx: optax.GradientTransformation) -> float:
         variables = jax.jit(workload.init)()
@@ -159,14 +167,25 @@ def whole_steps(title: str, workload: full_size.Workload, solver: Any) -> dict[s
         return seconds(timing.stepper(step, (params, tx.init(params)), workload.batches))
 
     adam = attempt(f"{title}, AdamW's step", lambda: measure(optax.adamw(1e-4)))
-    ours = attempt(f"{title}, AdaBlock's step", lambda: measure(ab.adablockw(1e-4, block_size=16, solver=solver)))
+    ours = attempt(f"{title}, AdaBlock's step", lambda: measure(ab.adablockw(1e-4)))
     return {
         "model": title,
-        "solver": solver,
         "AdamW, ms": shown(adam, 1e-3),
         "AdaBlock, ms": shown(ours, 1e-3),
         "ratio": shown(ours, adam),
     }
+
+
+def targets(tables: dict[str, list[dict[str, Any]]]) -> list[dict[str, Any]]:
+    """GPT-2's figures beside what we want of them."""
+    rows = {row["update"]: row for row in tables["updates"] if row["model"] == "GPT-2 small"}
+    wanted = [
+        ("plain vmap(eigh) ÷ the update, b = 16", "at least 100", rows["AdaBlock, b = 16"]["plain ÷"]),
+        ("the update ÷ AdamW's, b = 16", "at most 5", rows["AdaBlock, b = 16"]["÷ AdamW"]),
+        ("the update ÷ AdamW's, b = 32", "at most 12", rows["AdaBlock, b = 32"]["÷ AdamW"]),
+        ("a training step ÷ AdamW's", "under 1.05", tables["whole steps"][0]["ratio"]),
+    ]
+    return [dict(zip(("figure", "target", "measured"), row, strict=True)) for row in wanted]
 
 
 def main() -> None:
@@ -180,22 +199,27 @@ def main() -> None:
     solvers = ["native", "eigh"] if platform in toolchain.PLATFORMS else ["eigh"]
     if "native" in solvers and not toolchain.library_path(platform).exists():
         print(f"Building the {platform} solver for this machine", flush=True)
+        capability = getattr(jax.devices()[0], "compute_capability", None)
         try:
-            toolchain.build(platform, targets=("-arch=native",))
+            build.install(platform, architectures=capability and (int(capability.replace(".", "")),))
         except toolchain.BuildError as error:
             print(error)  # Each native measurement then fails, and eigh's go on.
 
-    tables: dict[str, list[dict[str, Any]]] = {"error against float64": accuracy(solvers, args.small)}
+    tables: dict[str, list[dict[str, Any]]] = {
+        "default solver": [{"b": size, "solver": ab.solver_in_use(block_size=size)} for size in SIZES],
+        "error against float64": accuracy(solvers, args.small),
+    }
     report.write(output, tables)
     plain = plain_routines(args.small)
     tables["plain vmap(eigh)"] = [{"routine": name, "ns a weight": shown(t, 1e-9)} for name, t in plain.items()]
     workloads = {"GPT-2 small": full_size.gpt2(args.small), "ResNet-18": full_size.resnet18(args.small)}
     for title, workload in workloads.items():
-        tables.setdefault("updates", []).extend(updates(title, workload, solvers, plain["default"]))
+        tables.setdefault("updates", []).extend(updates(title, workload, plain["default"]))
         report.write(output, tables)
     for title, workload in workloads.items():
-        tables.setdefault("whole steps", []).append(whole_steps(title, workload, solvers[0]))
+        tables.setdefault("whole steps", []).append(whole_steps(title, workload))
         report.write(output, tables)
+    tables["targets on an H100"] = targets(tables)
     report.save(output, tables)
     sys.exit(FAILED in str(tables))
 

@@ -2,6 +2,7 @@
 
 import argparse
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from tqdm import tqdm
 
 import adablock_optax as ab
 from benchmarks.baselines.plain_adablock import plain_adablock
-from benchmarks.harness import report, timing
+from benchmarks.harness import report, revision, timing
 
 SIZES = (4, 10, 16, 25, 32)
 ROWS = 800  # Every size divides it, as the plain version needs.
@@ -53,6 +54,43 @@ def compare(size: int, columns: int, rounds: int) -> dict[str, Any]:
     }
 
 
+def multiply_add_seconds(rounds: int) -> float:
+    """The time of one float32 multiply-add in a large matrix product, which is near the processor's limit."""
+    matrix = jnp.ones((2048, 2048))
+    return timing.race({"": timing.stepper(lambda _, x: x @ x, matrix + 0, matrix)}, rounds)[""] / 2048**3
+
+
+def large_leaf(size: int, columns: int, rounds: int, earlier: ModuleType | None) -> dict[str, Any]:
+    """`adablockw` on a leaf far larger than the caches, beside AdamW, Muon, float64 and an earlier version."""
+    params, tx = jnp.zeros((1024, columns)), ab.adablockw(1e-3, block_size=size)
+    moments, gradient = ab.block_moments(block_size=size), timing.random_like(params, jax.random.key(0))
+    with jax.enable_x64():
+        wide = warm(tx, params.astype(jnp.float64), size)
+    calls = {
+        "AdamW": timing.updater(optax.adamw(1e-3), params),
+        "Muon": timing.updater(optax.contrib.muon(1e-3), params),
+        "AdaBlock": warm(tx, params, size),
+        "its m and V": timing.stepper(lambda state, g: moments.update(g, state)[1], moments.init(params), gradient),
+        "float64": jax.enable_x64()(wide),
+    }
+    if earlier:
+        calls["earlier"] = warm(earlier.adablockw(1e-3, block_size=size, solver="native"), params, size)
+    times = {name: seconds / params.size for name, seconds in timing.race(calls, 3 * rounds).items()}
+    times["multiply-adds alone"] = multiply_adds(size) * multiply_add_seconds(rounds)
+    row = {"b": size, **{name: f"{seconds * 1e9:.1f}" for name, seconds in times.items()}}
+    ratios = {
+        f"{name} ÷ AdaBlock": times[name] / times["AdaBlock"]
+        for name in ("Muon", "float64", "earlier")
+        if name in times
+    }
+    return row | {name: f"{ratio:.2f}×" for name, ratio in ratios.items()}
+
+
+def multiply_adds(size: int) -> float:
+    """The solve's vector instructions a weight, to leading order: the reduction, and 12 resolvents of 6 each."""
+    return 2 / 3 * size**2 + 4 * size + 12 * 6
+
+
 def scaling(size: int, columns: int, rounds: int) -> dict[str, Any]:
     """Time per weight on a leaf ten times larger, and with other layouts, over that of the main table's leaf."""
     cases = {
@@ -60,6 +98,7 @@ def scaling(size: int, columns: int, rounds: int) -> dict[str, Any]:
         "10× larger": ((ROWS, 10 * columns), 0),
         "blocks on the last axis": ((columns, ROWS), 1),
         "short last block": ((ROWS + 3, columns), 0),
+        "both": ((columns, ROWS + 3), 1),
     }
     calls = {
         name: timing.updater(ab.adablock(1e-3, partition=ab.Blocks(size, axis), solver="native"), jnp.zeros(shape))
@@ -81,19 +120,23 @@ def masking(solver: Any, columns: int, rounds: int) -> dict[str, Any]:
 
 
 def main() -> None:
-    """Runs the three comparisons."""
+    """Runs the comparisons."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--weights", type=int, default=1_024_000)
     parser.add_argument("--sizes", type=int, nargs="+", default=SIZES, choices=SIZES)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--against", metavar="COMMIT", help="also time the large leaf with the library at this commit")
     parser.add_argument("--output", type=Path, default=report.RESULTS / "update_speed.json")
     args = parser.parse_args()
     shared = max(1, args.weights // ROWS), args.rounds
+    earlier = revision.library_at(args.against) if args.against else None
+    large = 4 * args.weights // 1000, args.rounds, earlier  # 1024 × 4096 by default.
     print(f"Nanoseconds a weight, on {jax.devices()[0].device_kind}")
     report.save(
         args.output,
         {
             "update speed": [compare(size, *shared) for size in tqdm(args.sizes, "solvers")],
+            "large leaf": [large_leaf(size, *large) for size in tqdm((16, 32), "large leaf")],
             "update scaling": [scaling(size, *shared) for size in tqdm(args.sizes, "shapes")],
             "layer mask": [masking(solver, *shared) for solver in tqdm(("eigh", "native"), "mask")],
         },

@@ -5,6 +5,7 @@ import zipfile
 
 import pytest
 
+from adablock_optax.solvers.native import toolchain
 from tests.helpers import ROOT, python
 
 STEP = """
@@ -62,3 +63,35 @@ def test_with_no_compiler_auto_warns_once_and_native_says_how_to_build(tmp_path)
     assert output.count("auto gave 0.50") == 2
     assert output.count("UserWarning") == 1
     assert "python -m adablock_optax.build" in output.split("raised")[1].splitlines()[0]
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ('extern "C" void GLIBCXX_9_9(); extern "C" void f() { GLIBCXX_9_9(); }', "cannot be loaded.*-static-libstdc"),
+        ("struct Crash { Crash() { __builtin_trap(); } } crash;", "crashed.*name it in CXX"),
+    ],
+    ids=["newer C++ library", "crash"],
+)
+def test_the_build_command_keeps_the_old_library_if_the_new_one_does_not_load(site, tmp_path, source, message):
+    (tmp_path / "wrong.cc").write_text(source)
+    (tmp_path / "compiler.sh").write_text('for output; do :; done; c++ -shared -fPIC wrong.cc -o "$output"')
+    library = site / "adablock_optax" / "solvers" / "native" / "libadablock-cpu.so"
+    before = library.read_bytes()
+    with pytest.raises(AssertionError, match=message) as failure:
+        python("-m", "adablock_optax.build", cwd=tmp_path, PYTHONPATH=str(site), CXX="sh compiler.sh", NVCC="none")
+    assert "Built" not in str(failure.value)
+    assert library.read_bytes() == before
+
+
+def test_the_cuda_extras_compiler_is_found(tmp_path, monkeypatch):
+    record = tmp_path / "nvidia_cuda_nvcc-13.0.dist-info" / "RECORD"
+    nvcc = tmp_path / "nvidia" / "cu13" / "bin" / "nvcc"
+    for path in (record, nvcc):
+        path.parent.mkdir(parents=True)
+        path.write_text("nvidia/cu13/bin/nvcc,,")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delenv("NVCC", raising=False)
+    assert toolchain.compiler("cuda") == [str(nvcc)]
+    monkeypatch.setenv("NVCC", "my-nvcc -w")
+    assert toolchain.compiler("cuda") == ["my-nvcc", "-w"]

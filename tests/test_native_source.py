@@ -13,7 +13,7 @@ from tests import reference
 from tests.helpers import NATIVE
 
 SIZES = (1, 2, 3, 4, 7, 8, 9, 10, 16, 25, 32, 33, 64, 65, 128)
-TOLERANCES = {"float32": 1e-3, "float64": 1e-10}
+TOLERANCES = {"float32": 1e-3, "float64": 1e-9}
 MEMORY_SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 both_dtypes = pytest.mark.parametrize("dtype", TOLERANCES)
 

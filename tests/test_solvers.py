@@ -61,7 +61,7 @@ def test_the_floor_holds_within_a_factor_of_two(solver, bounds):
 
 
 @both_solvers
-@pytest.mark.parametrize("size", [2, 5, 16, 33, 128])
+@pytest.mark.parametrize("size", [2, 5, 16, 33, 70])
 @pytest.mark.parametrize("bounds", [None, (1.5, 8.0)])
 def test_float64_is_accurate_on_well_conditioned_blocks(solver, size, bounds, x64):
     rng = np.random.default_rng(0)
@@ -74,15 +74,15 @@ def test_float64_is_accurate_on_well_conditioned_blocks(solver, size, bounds, x6
             reference.solve(*pair, eps, bounds or (0, np.inf), floor=0)[0]
             for pair in zip(matrices, directions, strict=True)
         ]
-        assert step_errors(found, expected).max() < 1e-10
+        assert step_errors(found, expected).max() < 1e-9
 
 
 @pytest.mark.parametrize(("least", "tolerance"), [(1e-9, 1e-9), (30 * reference.FLOOR64, 6e-3)])
 @pytest.mark.parametrize("eps", [0.0, 1e-8, 1e-7, 1e-3, 100.0])
 def test_the_resolvents_error_in_float64_is_as_documented(least, tolerance, eps, x64):
     values = np.geomspace(least, 0.5, 200)
-    spectra = np.stack([values, 1 - values], 1)
-    gains = solve(spectra[..., None] * np.eye(2), np.ones_like(spectra), "native", eps)
+    spectra = np.stack([values, *[(1 - values) / 15] * 15], 1)  # Smaller blocks take QL sweeps.
+    gains = solve(spectra[..., None] * np.eye(16), np.ones_like(spectra), "native", eps)
     np.testing.assert_allclose(gains, 1 / (np.sqrt(spectra) + eps), rtol=tolerance)
 
 
@@ -91,7 +91,7 @@ def test_the_resolvents_error_in_float64_is_as_documented(least, tolerance, eps,
 def test_float64_has_its_own_floor(solver, bounds, x64):
     least = reference.FLOOR64 * np.array([-1, 0, 0.1, 1, 10, 30])
     rng = np.random.default_rng(0)
-    matrices = np.array([reference.with_spectrum(rng, [value, 0.2, 0.3, 0.5]) for value in least])
+    matrices = np.array([reference.with_spectrum(rng, [value, *[1 / 15] * 15]) for value in least])
     gains = np.linalg.norm(solve(matrices, np.linalg.eigh(matrices)[1][..., 0], solver, bounds=bounds), axis=1)
     assert (np.abs(np.log2(gains * np.sqrt(np.maximum(least, reference.FLOOR64)))) < 1).all()
 

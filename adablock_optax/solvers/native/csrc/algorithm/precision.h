@@ -32,7 +32,7 @@ struct Precision<double> {
   static constexpr double kNegligibleSquare = 1e-48;
   static constexpr double kRelativeCoupling = 1e-28, kAbsoluteCoupling = 1e-36;
   static constexpr double kTiny = 1e-100;
-  static constexpr int kTerms = 48;
+  static constexpr int kTerms = 42;
 };
 
 }  // namespace adablock

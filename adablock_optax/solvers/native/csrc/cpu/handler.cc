@@ -89,7 +89,8 @@ ffi::Future solve_on_cpu(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Rem
                          int64_t size, bool spectrum) {
   const auto first = args.get<ffi::AnyBuffer>(0);
   if (first.has_value() && first->element_type() == ffi::F64) {
-    return start(read_problem<ffi::F64>(args, rets, axis, size, spectrum), pool);
+    // In float64 the resolvents take so many terms that the smallest blocks are quicker by QL sweeps.
+    return start(read_problem<ffi::F64>(args, rets, axis, size, spectrum || size <= 5), pool);
   }
   return start(read_problem<ffi::F32>(args, rets, axis, size, spectrum), pool);
 }
