@@ -9,10 +9,12 @@ import jax.numpy as jnp
 import optax
 
 from adablock_optax import checks, states, trees
-from adablock_optax.arithmetic import ratio
+from adablock_optax.arithmetic import nan_unless, ratio
 from adablock_optax.checks import Scalar
 from adablock_optax.partitions import resolve
+from adablock_optax.partitions.fingerprint import Fingerprint
 from adablock_optax.partitions.layouts import Layout
+from adablock_optax.scopes import standard_promotion
 from adablock_optax.sketch.ada_fd import AdaFDState
 from adablock_optax.sketch.directions import escaped_root
 from adablock_optax.solvers import diagonal, measures
@@ -63,13 +65,15 @@ def _block_report(state: BlockMomentsState, later: list[Any], partition: resolve
         if isinstance(stage, ClipSpectrumState):
             bounds = narrowed(bounds, states.unboxed(stage.lower), states.unboxed(stage.upper))
     leaves = resolve.resolve(partition, state.nu, extra_axes=1)
-    valid, scalars = matches_state(leaves, state), Scalars(states.unboxed(state.nu_scale), eps, bounds)  # type: ignore[arg-type]
+    valid = matches_state(Fingerprint.of(partition, leaves), leaves, state)
+    scalars = Scalars(states.unboxed(state.nu_scale), eps, bounds)  # type: ignore[arg-type]
     columns = (jax.tree.leaves(tree) or [None] * len(leaves) for tree in (state.mu, state.nu, peaks))
     for leaf, mu, nu, peak in zip(leaves, *columns, strict=True):
         if nu.size:
-            operands = Operands(nu[..., 0] if mu is None else mu.astype(nu.dtype), nu, peak)
+            operands = jax.tree.map(trees.widened, Operands(nu[..., 0] if mu is None else mu, nu, peak))
+            operands = operands._replace(direction=operands.direction.astype(operands.moment.dtype))
             report = _block_leaf(leaf.layout, mu is not None, operands, scalars)
-            yield leaf.path, {name: jnp.where(valid, value, jnp.nan) for name, value in report.items()}
+            yield leaf.path, {name: nan_unless(valid, value) for name, value in report.items()}
 
 
 def _sketch_report(state: AdaFDState) -> Report:
@@ -80,6 +84,7 @@ def _sketch_report(state: AdaFDState) -> Report:
             yield trees.path_of(keys), {"escaped": root**2, "escaped_share": ratio(dropped, dropped + kept)}
 
 
+@standard_promotion
 def diagnostics(
     opt_state: optax.OptState,
     *,

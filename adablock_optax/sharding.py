@@ -1,7 +1,8 @@
 """Runs a function of whole blocks on each device's own shard.
 
 Throughout, `arrays` is a pytree whose first leaf has the parameter's shape, and whose other leaves and results
-have that shape with or without more axes after it. `scalars` is a pytree that every device gets whole.
+have that shape with or without more axes after it. `scalars` is a pytree that every device gets whole. Under `vmap`,
+both have `members` more axes in front, along which the scalars are sharded too.
 """
 
 import math
@@ -10,7 +11,9 @@ from typing import Any
 
 import jax
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec, get_abstract_mesh
+
+from adablock_optax import compilation_cache
 
 Local = Callable[[Any, Any], Any]
 """`(arrays, scalars) -> results`, valid on any shard that holds whole blocks."""
@@ -36,7 +39,7 @@ def _whole_block_spec(
 
     misplaced = [
         name
-        for axis, entry in enumerate(sharding.spec)
+        for axis, entry in enumerate(sharding.spec[: len(shape)])
         for name in ((entry,) if isinstance(entry, str) else entry or ())
         if not place(name, [axis])
     ]
@@ -45,18 +48,34 @@ def _whole_block_spec(
     return PartitionSpec(*(names or None for names in placed))
 
 
-def over_explicit_axes(local: Local, arrays: Any, scalars: Any, grain: Sequence[int]) -> Any:
+def over_explicit_axes(local: Local, arrays: Any, scalars: Any, grain: Sequence[int], members: int = 0) -> Any:
     """Maps `local` over the mesh's Explicit axes. Results are sharded as the first array was."""
     first = jax.typeof(jax.tree.leaves(arrays)[0])
-    mesh = first.sharding.mesh
-    names = {name for name, kind in zip(mesh.axis_names, mesh.axis_types, strict=True) if kind == AxisType.Explicit}
+    mesh, rank = first.sharding.mesh, len(grain)
+    names = _free_explicit_axes(mesh)
     if not names:
         return local(arrays, scalars)
-    spec = _whole_block_spec(first.sharding, first.shape, grain)
+    if names != set(mesh.explicit_axes):  # Inside that vmap, shard_map would gather the batch.
+        return with_auto_axes(local, arrays, scalars)
+    spec = _whole_block_spec(first.sharding, first.shape[:rank], grain)
+    specs = spec, PartitionSpec(*spec[:members])
     with jax.sharding.use_abstract_mesh(mesh):
-        mapped = jax.shard_map(local, in_specs=(spec, PartitionSpec()), out_specs=spec, axis_names=names)
-        results = mapped(jax.sharding.reshard(arrays, spec), jax.sharding.reshard(scalars, PartitionSpec()))
-        return jax.sharding.reshard(results, first.sharding.spec)
+        mapped = jax.shard_map(local, in_specs=specs, out_specs=spec, axis_names=names)
+        results = mapped(*map(jax.sharding.reshard, (arrays, scalars), specs))
+        return jax.sharding.reshard(results, PartitionSpec(*first.sharding.spec[:rank]))
+
+
+def _free_explicit_axes(mesh: AbstractMesh) -> set[str]:
+    """The mesh's Explicit axes, less those along which an enclosing `vmap` spreads its batch.
+
+    JAX has no public name for the latter. But they are what `shard_map` leaves out when it is given no axes.
+    """
+    free: set[str] = set()
+    if mesh.explicit_axes:
+        with jax.sharding.use_abstract_mesh(mesh):
+            record = jax.shard_map(lambda: free.update(get_abstract_mesh().manual_axes), in_specs=(), out_specs=None)
+            jax.eval_shape(record)
+    return free & set(mesh.explicit_axes)
 
 
 def with_auto_axes(function: Local, arrays: Any, scalars: Any) -> Any:
@@ -76,38 +95,53 @@ def auto_devices(array: jax.Array) -> int:
     return math.prod(size for size, kind in zip(mesh.axis_sizes, mesh.axis_types, strict=True) if kind == AxisType.Auto)
 
 
-def over_auto_axes(local: Local, arrays: Any, scalars: Any, grain: Sequence[int]) -> Any:
-    """Has the compiler run `local` on each shard. Results must have the first array's shape.
+def on_auto_mesh(array: jax.Array) -> bool:
+    """Whether the array is known to lie on a mesh over which the compiler may split it."""
+    return not jax.typeof(array).sharding.mesh.empty and auto_devices(array) > 1
+
+
+def over_auto_axes(local: Local, arrays: Any, scalars: Any, grain: Sequence[int], name: str, members: int) -> Any:
+    """Has the compiler run `local` on each shard.
 
     This has no vmap or derivative of its own, and TPUs do not support it.
     """
     first = jax.tree.leaves(arrays)[0]
-    if auto_devices(first) == 1:
+    if not grain or auto_devices(first) == 1:
         return local(arrays, scalars)
-    shape, known = first.shape, jax.typeof(first).sharding
+    shape, known = first.shape[: len(grain)], jax.typeof(first).sharding
     if known.mesh.manual_axes:  # Here the compiler does not tell which Auto axes it chose, so we choose.
         spec, names = _whole_block_spec(known, shape, grain, known.mesh.auto_axes), set(known.mesh.auto_axes)
-        return jax.shard_map(local, in_specs=(spec, PartitionSpec()), out_specs=spec, axis_names=names)(arrays, scalars)
+        specs = spec, PartitionSpec(*spec[:members])
+        return jax.shard_map(local, in_specs=specs, out_specs=spec, axis_names=names)(arrays, scalars)
+
+    of_arrays, of_scalars = (len(jax.tree.leaves(tree)) for tree in (arrays, scalars))
 
     def partition(mesh: Any, operands: Any, results: Any) -> Any:
-        given = jax.tree.leaves(operands)[0].sharding
-        whole = NamedSharding(mesh, PartitionSpec())
-        own = NamedSharding(mesh, _whole_block_spec(given, shape, grain))
-        shardings = jax.tree.map(lambda _: own, operands[0]), jax.tree.map(lambda _: whole, operands[1])
-        return mesh, local, jax.tree.map(lambda _: own, results), shardings
+        spec = _whole_block_spec(jax.tree.leaves(operands)[0].sharding, shape, grain)
+
+        def all_like(tree: Any, axes: int) -> Any:
+            return jax.tree.map(lambda _: NamedSharding(mesh, PartitionSpec(*spec[:axes])), tree)
+
+        inputs = tuple(map(all_like, operands, (len(shape), members, 0)))
+        return mesh, untagged, all_like(results, len(shape)), inputs
 
     def sharding_rule(mesh: Any, operands: Any, results: Any) -> str:
-        def factors(index: int, rank: int) -> str:
-            shared = len(shape) if index < len(jax.tree.leaves(arrays)) else 0
-            return " ".join(f"x{axis}" if axis < shared else f"own{index}_{axis}" for axis in range(rank))
+        """For a matrix's m and V, a scalar and the tag: `x0 x1, x0 x1 own1_2, , -> x0 x1`."""
+        shared = [len(shape)] * of_arrays + [members] * of_scalars + [0] + [len(shape)] * len(results)
+        terms = [
+            " ".join(f"x{axis}" if axis < shared[index] else f"own{index}_{axis}" for axis in range(len(value.shape)))
+            for index, value in enumerate([*operands, *results])
+        ]
+        return f"{', '.join(terms[: len(operands)])} -> {', '.join(terms[len(operands) :])}"
 
-        inputs = ", ".join(factors(index, len(operand.shape)) for index, operand in enumerate(operands))
-        return f"{inputs} -> " + ", ".join(factors(0, len(shape)) for _ in results)
+    def untagged(arrays: Any, scalars: Any, tag: Any) -> Any:
+        return local(arrays, scalars)
 
-    call = custom_partitioning(jax.jit(lambda arrays, scalars: local(arrays, scalars)))
+    call = custom_partitioning(jax.jit(untagged))
     call.def_partition(
         partition=partition,
         sharding_rule=sharding_rule,
         infer_sharding_from_operands=lambda *args: partition(*args)[2],
     )
-    return call(arrays, scalars)
+    compilation_cache.prepare(on_auto_mesh(first))
+    return call(arrays, scalars, compilation_cache.tag(f"{name} {grain}"))

@@ -10,6 +10,7 @@ import optax
 from adablock_optax import checks, states, trees
 from adablock_optax.arithmetic import ratio
 from adablock_optax.checks import Scalar
+from adablock_optax.scopes import standard_promotion
 from adablock_optax.stages.clip import ClipSpectrumState
 from adablock_optax.stages.mask import RandomLayerMaskState
 from adablock_optax.stages.moments import BlockMomentsState
@@ -60,6 +61,7 @@ def _kind(keys: jax.tree_util.KeyPath, kind: type) -> Any:
     return kind, tuple(key for key in keys if not isinstance(key, jax.tree_util.SequenceKey))
 
 
+@standard_promotion
 def from_adam(
     adam_state: optax.OptState,
     fresh_state: optax.OptState,

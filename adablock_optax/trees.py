@@ -44,6 +44,11 @@ def state_dtype(dtype: np.dtype) -> np.dtype:
     return dtype if dtype.itemsize >= 4 else np.dtype(np.float32)
 
 
+def widened(array: jax.Array) -> jax.Array:
+    """The array in at least float32. A state may come back from a checkpoint in less."""
+    return array.astype(state_dtype(array.dtype))
+
+
 def zeros_like(params: Any) -> Any:
     """Zeros in each leaf's shape and state dtype."""
     return jax.tree.map_with_path(lambda keys, x: jnp.zeros_like(x, state_dtype(float_dtype(path_of(keys), x))), params)

@@ -5,6 +5,7 @@ Each method gets the same search: five rates at each of three deltas, judged by 
 
 import functools
 import math
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -62,10 +63,15 @@ def libsvm(train: Path, test: Path) -> Stream:
     """A binary problem in LIBSVM's format, such as Gisette or Epsilon."""
     try:
         x, y, test_x, test_y = load_svmlight_files([train, test], dtype=np.float32)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, EOFError, zlib.error) as error:
         raise data.DataError(f"Could not read {train} and {test} as LIBSVM files: {error}") from error
-    if len(np.unique(y)) != 2:
-        raise data.DataError(f"{train} must have two classes, but has {len(np.unique(y))}.")
+    classes = np.unique(y)
+    if len(classes) != 2:
+        raise data.DataError(f"{train} must have two classes, but has {len(classes)}.")
+    if len(test_y) == 0:
+        raise data.DataError(f"{test} has no examples.")
+    if unknown := np.setdiff1d(test_y, classes).tolist():
+        raise data.DataError(f"{test} has the labels {unknown}, but {train} has {classes.tolist()}. Code them alike.")
     signs = [np.where(labels == y.max(), 1, -1).astype("f") for labels in (y, test_y)]
     return Stream(train.name, x.toarray(), signs[0], (test_x.toarray(), signs[1]))
 

@@ -1,6 +1,8 @@
 """Times ADA-FD's whole update, with τ = 20, beside the form that takes an SVD of the sketch."""
 
 import argparse
+from collections.abc import Callable
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -32,16 +34,25 @@ def compare(width: int) -> dict[str, Any]:
     """One row of the table."""
     params, ours = jnp.zeros(width), ab.ada_fd(0.1, SIZE)
     state = timing.warm_state(ours, params, SIZE + 2)
+    gradients = list(jax.random.normal(jax.random.key(0), (2 * SIZE, width)))
+
+    def updater(tx: optax.GradientTransformation, state: Any) -> Callable[[], Any]:
+        """Takes the gradients in turn. There are more of them than the sketch can hold."""
+        step, turns = timing.stepper(lambda carry, g: tx.update(g, carry[1]), (params + 0, state)), cycle(gradients)
+        return lambda: step(next(turns))
+
     calls = {
-        "SVD of τ × d": timing.updater(svd_form(0.1), params, state.sketch.T),
-        "SVD of d × τ": timing.updater(svd_form(0.1, transposed=True), params, state.sketch.copy()),
+        "SVD of τ × d": updater(svd_form(0.1), state.sketch.T),
+        "SVD of d × τ": updater(svd_form(0.1, transposed=True), state.sketch.copy()),
     }
-    times = timing.race({**calls, "ours": timing.updater(ours, params, state)}, seconds=0.4)
+    repeated = timing.updater(ours, params, jax.tree.map(jnp.copy, state))
+    times = timing.race({**calls, "ours": updater(ours, state), "repeated": repeated}, seconds=0.4)
     return {
         "d": f"{width:,}",
         "ms": f"{1e3 * times['ours']:.2f}",
         "ns a weight": f"{1e9 * times['ours'] / width:.0f}",
         **{f"{name} ÷ ours": f"{times[name] / times['ours']:.1f}×" for name in calls},
+        "ms, one gradient repeated": f"{1e3 * times['repeated']:.2f}",
     }
 
 

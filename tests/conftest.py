@@ -4,10 +4,26 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
-# Most of the suite's time is LLVM's. XLA's own passes still run.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
-# Every test runs with several devices present, as on a real accelerator host.
-jax.config.update("jax_num_cpu_devices", 8)
+
+def pytest_addoption(parser):
+    parser.addoption("--as-users", action="store_true", help="one device and optimized code: skips the sharding tests")
+
+
+def pytest_configure(config):
+    if not config.getoption("--as-users"):
+        # Most of the suite's time is LLVM's. XLA's own passes still run.
+        flags = "--xla_backend_optimization_level=0"
+        if jax.__version__.startswith("0.10."):  # The older emitters are twice as quick. Later versions drop them.
+            flags += " --xla_cpu_use_fusion_emitters=false"
+        os.environ.setdefault("XLA_FLAGS", flags)
+        # Several devices are present, as on a real accelerator host.
+        jax.config.update("jax_num_cpu_devices", 8)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("several_devices") and item.config.getoption("--as-users"):
+        pytest.skip("needs several devices")
+
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]

@@ -1,5 +1,6 @@
 """Every public optimizer, set up for the small trees of the tests."""
 
+import dataclasses
 import functools
 
 import jax.numpy as jnp
@@ -18,17 +19,26 @@ def _with_rate(scale):
     return factory
 
 
+@dataclasses.dataclass(frozen=True)
+class VectorsToo(ab.Chooser):
+    """Gives the bias blocks as well, so that the layer mask has two leaves to choose from."""
+
+    def choose(self, path, shape):
+        return ab.Blocks(4, 0) if len(shape) == 1 else ab.fan_in(4).choose(path, shape)
+
+
 BLOCKS = {"partition": ab.fan_in(4)}
 CLIP = BLOCKS | {"base_learning_rate": 0.1, "final_learning_rate": 0.01, "gamma": 0.01}
+MASKED = {"partition": VectorsToo(), "num_layers": 1}
 SKETCH = {"sketch_size": 4}
 OPTIONS = {
     "adablock": BLOCKS,
     "adablockw": BLOCKS,
     "adablock_clip": CLIP,
     "adablock_muon": BLOCKS,
-    "radablock": BLOCKS | {"num_layers": 1},
-    "radablockw": BLOCKS,
-    "radablock_clip": CLIP,
+    "radablock": MASKED,
+    "radablockw": MASKED,
+    "radablock_clip": CLIP | MASKED,
     "block_rmsprop": BLOCKS,
     "block_adagrad": BLOCKS,
     "block_adafom": BLOCKS,

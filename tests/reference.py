@@ -31,12 +31,30 @@ def singletons(shape):
     return [[index] for index in range(int(np.prod(shape)))]
 
 
+def lifts(matrix, eps, bounds, floor):
+    """What each coordinate is scaled up by: as far as takes Adam's denominator to √(32 floor × trace)."""
+    variances, level = np.diag(matrix), np.sqrt(32 * floor * np.trace(matrix))
+    factors = np.ones(len(matrix))
+    for i in np.flatnonzero((variances > 0) & (variances < level**2)):
+        factors[i] = max(1, np.clip(1 / (np.sqrt(variances[i]) + eps), *bounds) / np.clip(1 / level, *bounds))
+    return factors
+
+
 def solve(matrix, direction, eps=1e-8, bounds=(0, np.inf), peaks=0.0, floor=FLOOR32):
-    """Returns clip((matrix^½ + eps I)⁻¹) direction, and the eigenvalues used."""
-    values, vectors = np.linalg.eigh(matrix)
-    values = np.maximum(np.maximum(values, floor * np.trace(matrix)), peaks)
-    gains = np.clip(1 / (np.sqrt(values) + eps), *bounds)
-    return np.where(np.diag(matrix) == 0, 0, vectors @ (gains * (vectors.T @ direction))), values
+    """Returns clip((matrix^½ + eps I)⁻¹) direction, after the lift and the floor, and the eigenvalues used."""
+    factors, unseen = lifts(matrix, eps, bounds, floor), np.diag(matrix) == 0
+    lifted = matrix * np.outer(factors, factors)
+    for i in np.flatnonzero(factors > 1):
+        lifted[i, i] = (factors[i] * (np.sqrt(matrix[i, i]) + eps) - eps) ** 2
+    values, vectors = np.linalg.eigh(lifted)
+    denominators = np.sqrt(np.maximum(values, floor * np.trace(matrix))) + eps
+
+    by_rank = np.sort(np.where(unseen, factors.max(), factors))[::-1]
+    values = np.maximum(np.maximum(denominators / by_rank - eps, 0) ** 2, peaks)
+    if np.any(peaks):
+        denominators = np.maximum(denominators, by_rank * (np.sqrt(values) + eps))
+    gains = np.clip(1 / denominators, bounds[0], bounds[1] / factors.max())
+    return np.where(unseen, 0, vectors @ (gains * (vectors.T @ (factors * direction)))), values
 
 
 def directions(

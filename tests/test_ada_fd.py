@@ -196,3 +196,9 @@ def test_missing_params_and_another_sketch_size_are_refused():
             tx.update(params, tx.init(params))
     with pytest.raises(ValueError, match=r"'w' has 4 rows.*`sketch_size` is 5"):
         ab.ada_fd(0.1, 5).update(params, ab.ada_fd(0.1, 4).init(params))
+
+
+def test_too_large_a_sketch_is_refused():
+    with pytest.raises(ValueError, match=r"`sketch_size` is 20000.*'kernel'.*5\.2 GB.*4096"):
+        ab.ada_fd(0.1, 20_000).init({"kernel": jnp.zeros((256, 256))})
+    assert ab.ada_fd(0.1, 20_000).init(jnp.zeros(9)).sketch.shape == (9, 10)

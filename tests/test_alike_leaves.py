@@ -1,6 +1,7 @@
-"""Leaves that are alike share one loop of the eigh solver, where no sharding is left for the compiler to choose."""
+"""Leaves that are alike share one loop of the eigh solver or of ADA-FD, unless the compiler chooses their shardings."""
 
 import contextlib
+import re
 
 import jax
 import jax.numpy as jnp
@@ -11,50 +12,64 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import adablock_optax as ab
+from adablock_optax import jobs
 from tests import reference
 from tests.family import make
 from tests.helpers import assert_trees_close, normal, run, step_errors
 from tests.test_sharding import COLLECTIVE, both_meshes
 
 
-def one_device():
-    return jax.set_mesh(jax.make_mesh((1,), ("x",), (AxisType.Auto,)))
+@contextlib.contextmanager
+def each_leaf_apart():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jobs, "MOST_IN_A_LOOP", 1)
+        jax.clear_caches()
+        yield
+    jax.clear_caches()
 
 
 def loops(tx, params):
     """How many calls to the solver XLA has to compile."""
-    return jax.jit(tx.update).lower(params, tx.init(params), params).compile().as_text().count('target="lapack_')
+    text = jax.jit(tx.update).lower(params, tx.init(params), params).compile().as_text()
+    return len(re.findall('target="lapack_.(?:syevd|gesvd)', text))
 
 
 def test_each_leaf_gets_its_own_solution():
     shapes = [(8, 3), (4, 5), (8, 3)] * 3 + [(8, 3)] * 29  # 35 of one shape, which take two loops.
     gradients = [normal(12, *shape, seed=seed) for seed, shape in enumerate(shapes)]
     tx = ab.scale_by_adablock(block_size=4, solver="eigh")
-    with one_device():
-        updates, _ = run(tx, gradients)
-        assert loops(tx, [g[0] for g in gradients]) == 3
+    updates, _ = run(tx, gradients)
+    assert loops(tx, [g[0] for g in gradients]) == 3
     for found, own in zip(updates, gradients, strict=True):
         assert step_errors(found, reference.directions(own, reference.runs(own.shape[1:], 4, 0)))[-3:].max() < 1e-3
 
 
-@pytest.mark.parametrize("name", ["radablock_clip", "block_amsgrad"])
+@pytest.mark.parametrize("name", ["radablock_clip", "block_amsgrad", "ada_fd_dual_averaging"])
 def test_masks_bounds_and_peaks_stay_with_their_leaves(name):
-    tx, gradients = make(name, "eigh"), [normal(10, 8, 3, seed=seed) * 10**seed for seed in range(4)]
-    with one_device():
-        updates, state = run(tx, gradients)
-        assert loops(tx, [g[0] for g in gradients]) == 1
-    expected, expected_state = run(tx, gradients)
-    assert loops(tx, [g[0] for g in gradients]) == 4
+    tx, gradients = (
+        make(name, None if "fd" in name else "eigh"),
+        [normal(10, 8, 3, seed=seed) * 10**seed for seed in range(4)],
+    )
+    updates, state = run(tx, gradients)
+    shared = loops(tx, [g[0] for g in gradients])
+    with each_leaf_apart():
+        expected, expected_state = run(tx, gradients)
+        assert (shared, loops(tx, [g[0] for g in gradients])) == (1, 4)
     assert_trees_close(([x[6:] for x in updates], state), ([x[6:] for x in expected], expected_state), 1e-3)
 
 
 def test_a_leaf_with_no_gradient_is_passed_over():
     tx, params = make("block_amsgrad", "eigh"), [normal(4, 3, seed=seed) for seed in range(4)]
     gradients = [params[0], None, *params[2:]]
-    with one_device():
-        found = tx.update(gradients, tx.init(params))
+    found = tx.update(gradients, tx.init(params))
     assert found[0][1] is None
-    assert_trees_close(found, tx.update(gradients, tx.init(params)), 1e-2)
+    with each_leaf_apart():
+        assert_trees_close(found, tx.update(gradients, tx.init(params)), 1e-2)
+
+
+def test_two_clipping_stages_keep_the_loop():
+    clips = ab.clip_spectrum(0.5, 2.0), ab.clip_spectrum(lambda count: 0.1 * count, 1.5)
+    assert loops(optax.chain(ab.block_moments(), *clips, ab.precondition(solver="eigh")), [normal(4, 3)] * 5) == 1
 
 
 def test_derivatives_under_vmap(x64):
@@ -67,12 +82,12 @@ def test_derivatives_under_vmap(x64):
         return sum(weight * jnp.sum(x[-1] ** 3) for weight, x in enumerate(updates, 1))
 
     rates, step = np.array([0.5, 0.9]), 1e-6
-    with one_device():
-        found = jax.jit(jax.vmap(jax.grad(total)))(rates)
+    found = jax.jit(jax.vmap(jax.grad(total)))(rates)
     total = jax.jit(total)
     np.testing.assert_allclose(found, [(total(x + step) - total(x - step)) / (2 * step) for x in rates], rtol=1e-4)
 
 
+@pytest.mark.several_devices
 @both_meshes
 @pytest.mark.parametrize("context", [True, False])
 def test_equal_shapes_keep_their_different_shardings(kind, context):
@@ -90,6 +105,7 @@ def test_equal_shapes_keep_their_different_shardings(kind, context):
     assert_trees_close(updates, [x[-1] for x in run(tx, gradients)[0]], 1e-4)
 
 
+@pytest.mark.several_devices
 def test_inside_shard_map():
     tx, gradients = make("adablock", "eigh"), [normal(8, 8, 6, seed=seed) for seed in range(3)]
 

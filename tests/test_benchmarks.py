@@ -1,5 +1,6 @@
 """The benchmark harness, on made-up data."""
 
+import bz2
 import functools
 import gzip
 import hashlib
@@ -58,6 +59,16 @@ def test_the_crossing_is_interpolated_in_the_log_of_the_length():
     assert race.crossing(ladder, 0.5) is None
 
 
+def test_the_race_finds_a_known_gain(task, tmp_path, monkeypatch):
+    def loss(self, name, setting):
+        speed = {"AdamW": 1, "faster": 3}[name]
+        return 10 - math.log(speed * setting.steps) + math.log(setting.rate / 0.01) ** 2 + 0.001 * setting.seed
+
+    monkeypatch.setattr(Study, "loss", loss)
+    target, entries = race.compete(Study(tmp_path / "runs.jsonl", task, {"AdamW": ADAM, "faster": ADAM}), 900)
+    assert race.steps_needed(entries["faster"].ladder, 900, target)["fewer steps"] == "3.00×"
+
+
 def test_an_interrupted_run_goes_on_exactly(task, tmp_path, monkeypatch):
     trainer, setting, checkpoint = Trainer(task, ADAM), Setting(1e-2, 0.99, 10, 1), tmp_path / "run.checkpoint"
     expected, batches = trainer.run(setting, None), Task.batches
@@ -81,7 +92,10 @@ def test_a_race_is_recorded_and_never_run_twice(task, tmp_path, monkeypatch):
     rows = json.loads((tmp_path / "race-toy.json").read_text("utf-8"))["tables"]["race-toy"]
     assert rows[0]["fewer steps"] == "1.00×"
     assert all("test" not in record for record in study.records.values() if record["seed"] == 0)
-    repeated = race.repeat(study, 40, [("AdamW", entries["AdamW"].setting)], (6, 7))
+    # SGD at a far too low rate must come out behind.
+    tuned = entries["AdamW"].setting
+    repeated = race.repeat(study, 40, [("SGD", tuned._replace(rate=tuned.rate / 100)), ("AdamW", tuned)], (6, 7))[::-1]
+    assert [row["steps to target"] == "not bracketed" for row in repeated] == [False, True]
     assert repeated[0]["fewer steps"] == "1.00×"
     assert repeated[0]["loss at 20 steps"] != rows[0]["loss at 20 steps"]
     monkeypatch.delattr(Trainer, "run")
@@ -157,6 +171,23 @@ def test_online_learning_reads_libsvm_files(tmp_path):
     assert np.mean(features @ weights * stream.labels > 0) > 0.95
     with pytest.raises(data.DataError, match="absent"):
         online.libsvm(tmp_path / "absent", tmp_path / "toy")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("empty", b"", "empty has no examples"),
+        ("recoded", b"1 1:1\n2 1:2\n", r"recoded has the labels \[2.0\]"),
+        ("cut.gz", gzip.compress(b"1 1:1\n" * 99)[:-9], "Could not read.*cut.gz"),
+        ("cut.bz2", bz2.compress(b"1 1:1\n" * 99)[:-9], "Could not read.*cut.bz2"),
+    ],
+    ids=["empty", "recoded", "gzip", "bzip2"],
+)
+def test_a_bad_libsvm_test_file_is_named(tmp_path, name, content, message):
+    (tmp_path / "train").write_text("-1 1:1\n1 1:2\n")
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(data.DataError, match=message):
+        online.libsvm(tmp_path / "train", tmp_path / name)
 
 
 def test_the_manuals_tables_are_those_of_the_result_files(tmp_path):

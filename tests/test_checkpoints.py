@@ -40,6 +40,7 @@ def test_resumes_bit_for_bit(name, through, tmp_path):
     )
 
 
+@pytest.mark.several_devices
 @pytest.mark.parametrize(("first", "second"), [("native", "eigh"), ("eigh", "native")])
 def test_resumes_on_another_solver_and_device_count(first, second, tmp_path):
     def placed(array, devices):

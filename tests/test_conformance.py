@@ -26,6 +26,12 @@ def test_the_matrix_covers_every_public_optimizer():
     assert returning - {"block_moments", "clip_spectrum", "random_layer_mask", "precondition"} == set(OPTIONS)
 
 
+@pytest.mark.parametrize("name", [name for name in OPTIONS if name.startswith("rada")])
+def test_the_mask_passes_over_each_leaf_at_times(name):
+    drawn, always = (take_steps(make(name, num_layers=n), tree(), STEPS)[0] for n in (1, 2))
+    assert all(np.abs(drawn[leaf] - always[leaf]).max() > 1e-3 for leaf in drawn)
+
+
 @every_optimizer
 def test_converges_on_a_parabola_and_on_rosenbrock(name):
     def loss(x):
@@ -99,7 +105,8 @@ def test_tree_map_params_reaches_exactly_the_per_weight_state(name):
 
 @every_optimizer
 def test_masked_and_partition(name):
-    expected, _ = take_steps(make(name), tree(), STEPS)
+    alone = {"num_layers": 2} if name.startswith("rada") else {}  # With the bias hidden, the kernel is always drawn.
+    expected, _ = take_steps(make(name, **alone), tree(), STEPS)
     masked = optax.masked(make(name), {"kernel": True, "bias": False})
     assert_trees_close(take_steps(masked, tree(), STEPS)[0]["kernel"], expected["kernel"])
     split = optax.partition({"ours": make(name), "frozen": optax.set_to_zero()}, {"kernel": "ours", "bias": "frozen"})

@@ -86,6 +86,7 @@ def test_python_and_cuda_list_the_same_kernels():
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.several_devices
 @both_meshes
 def test_the_trial_runs_under_a_mesh_and_each_device_then_solves_its_own(use, emulated, kind):
     solver, gradients = use(emulated), normal(8, 8, 6)
@@ -98,6 +99,7 @@ def test_the_trial_runs_under_a_mesh_and_each_device_then_solves_its_own(use, em
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.several_devices
 def test_the_trial_runs_inside_shard_map_vmap_and_strict_modes(use, emulated):
     use(emulated)
     tx, mesh = ab.adablock(-1.0), jax.make_mesh((2,), ("x",), (AxisType.Auto,))

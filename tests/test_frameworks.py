@@ -12,14 +12,21 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import adablock_optax as ab
-from tests.family import make, take_steps
+from tests import family
+from tests.family import take_steps
 from tests.helpers import assert_trees_close, normal
 
+pytestmark = pytest.mark.several_devices
 X, Y = normal(16, 8), normal(16, 4, seed=1)
 each_kind_of_state = pytest.mark.parametrize(
     "name", ["adablockw", "radablock_clip", "block_amsgrad", "ada_fd_dual_averaging"]
 )
 boxed_or_not = pytest.mark.parametrize("boxed", [False, True], ids=["plain", "with_partitioning"])
+
+
+def make(name):
+    """The mask draws by a leaf's place, which differs between frameworks. So here only the kernel has blocks."""
+    return family.make(name) if "fd" in name else family.make(name, **family.BLOCKS)
 
 
 @pytest.fixture

@@ -28,33 +28,41 @@ def build_driver(folder, compiler, kernels):
 
 
 @functools.cache
-def problems(sizes):
+def problems(sizes, lifted):
     """For random shapes, the driver's header and arrays, and the expected result and peaks."""
     rng, cases = np.random.default_rng(0), []
     for index, size in enumerate(np.repeat(sizes, 3)):
         spectrum, amsgrad = index % 3 > 0, index % 3 == 2
         inner = rng.choice([1, 3, 70]) if size <= 16 else rng.integers(1, 4)
         shape, slots = (rng.integers(1, 3), rng.integers(size, 3 * size + 1), inner), size // 2 + rng.integers(1, 3)
-        bounds = (0.7, 1.5) if spectrum else (0, np.inf)
+        bounds = ((0.7, 400) if lifted else (0.7, 1.5)) if spectrum else (0, np.inf)
+        eps = 1e-5 if lifted else 0.01
         direction, moment = rng.normal(size=np.prod(shape)), np.zeros((np.prod(shape), slots))
         peaks, result, new_peaks = np.zeros((3, np.prod(shape)))
         for block in reference.runs(shape, size, 1):
             matrix = reference.with_spectrum(rng, rng.uniform(0.05, 2, len(block)))
+            if lifted:  # One coordinate stays as it is, and the others become too small for float32's floor.
+                scales = np.where(np.arange(len(block)) == rng.integers(len(block)), 1, 1e-3)
+                matrix, direction[block] = matrix * np.outer(scales, scales), direction[block] * scales
             moment[block] = reference.pack(matrix, slots)
-            peaks[block] = amsgrad * np.sort(rng.uniform(0, 4, len(block)))
-            result[block], new_peaks[block] = reference.solve(2 * matrix, direction[block], 0.01, bounds, peaks[block])
+            peaks[block] = amsgrad * np.sort(rng.uniform(0, 4e-7 if lifted else 4, len(block)))
+            result[block], new_peaks[block] = reference.solve(2 * matrix, direction[block], eps, bounds, peaks[block])
         header = np.array([*shape, size, slots, spectrum, amsgrad], np.int64)
-        arrays = np.concatenate([[2, 0.01, *bounds], moment.ravel(), direction, *[peaks] * amsgrad])
-        cases.append((header, arrays, np.concatenate([result, *[new_peaks] * amsgrad])))
+        arrays = np.concatenate([[2, eps, *bounds], moment.ravel(), direction, *[peaks] * amsgrad])
+        # Lifted eigenvalues lie around 30 times the floor, where the resolvents begin to round the floor's corner off.
+        tolerance = np.abs(result).max() * (1e-3 if spectrum else 0.06) if lifted else None
+        cases.append((header, arrays, np.concatenate([result, *[new_peaks] * amsgrad]), tolerance))
     return cases
 
 
 def check(command, dtype="float32", sizes=SIZES):
-    stream = b"".join(header.tobytes() + arrays.astype(dtype).tobytes() for header, arrays, _ in problems(sizes))
+    cases = problems(sizes, False) + (problems((3, 16, 33), True) if dtype == "float32" else [])
+    stream = b"".join(header.tobytes() + arrays.astype(dtype).tobytes() for header, arrays, _, _ in cases)
     done = subprocess.run([*command, dtype], input=stream, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
-    expected = np.concatenate([answers for _, _, answers in problems(sizes)])
-    np.testing.assert_allclose(np.frombuffer(done.stdout, dtype), expected, rtol=0, atol=TOLERANCES[dtype])
+    found = np.split(np.frombuffer(done.stdout, dtype), np.cumsum([len(answers) for _, _, answers, _ in cases])[:-1])
+    for own, (_, _, expected, tolerance) in zip(found, cases, strict=True):
+        np.testing.assert_allclose(own, expected, rtol=0, atol=tolerance or TOLERANCES[dtype])
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +72,8 @@ def sanitized(tmp_path_factory):
     for name, flag, width in (("avx2", "avx2", 32), ("avx512", "avx512dq", 64)):
         if name in kernels and flag not in supported:
             kernels[name] = (f"-DADABLOCK_KERNEL=solve_{name}", f"-DADABLOCK_REGISTER_BYTES={width}")
-    compiler = [*toolchain.compiler("cpu"), "-Og", *MEMORY_SANITIZERS]
+    # Without the forced inlining, it compiles in a fraction of the time.
+    compiler = [*toolchain.compiler("cpu"), "-Og", "-Dalways_inline=unused", *MEMORY_SANITIZERS]
     return build_driver(tmp_path_factory.mktemp("driver"), compiler, kernels)
 
 

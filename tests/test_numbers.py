@@ -6,7 +6,7 @@ import pytest
 
 import adablock_optax as ab
 from tests import reference
-from tests.helpers import assert_trees_close, both_solvers, normal, run
+from tests.helpers import assert_trees_close, both_solvers, normal, run, step_errors
 
 SIZE = 16
 methods = pytest.mark.parametrize(
@@ -72,11 +72,11 @@ def test_one_bad_value_touches_only_its_block(method, bad):
 
 
 @both_solvers
-def test_the_floor_shortens_the_step_of_a_tiny_coordinate(solver):
+def test_a_tiny_coordinate_gets_its_full_step(solver):
     gradients = normal(400, 4, 1) * np.array([1, 1, 1, 1e-4], "f")[:, None]
     updates, _ = run(ab.scale_by_adablock(block_size=4, solver=solver), gradients)
     exact = reference.directions(gradients, [[0, 1, 2, 3]], floor=0)
-    assert 0.03 < updates[200:, 3].std() / exact[200:, 3].std() < 0.09
+    assert step_errors(updates[None, 200:], exact[None, 200:]) < 0.01
 
 
 @pytest.mark.parametrize("compensate", [False, True])

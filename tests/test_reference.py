@@ -114,6 +114,23 @@ def test_family(solver, name):
 
 
 @both_solvers
+@pytest.mark.parametrize("name", ["radablock", "radablockw", "radablock_clip"])
+def test_the_randomized_family_on_several_leaves(solver, name):
+    factory, options, maths = FAMILY[name]
+    gradients = [normal(30, 7, 2, seed=seed) for seed in range(3)]
+    updates, _ = run(factory(0.5, block_size=5, solver=solver, **(options | {"num_layers": 1})), gradients)
+    errors = []  # By leaf, by whether it is taken as drawn, and by step.
+    for found, own in zip(updates, gradients, strict=True):
+        ways = [maths | {"selected": lambda t, drawn=drawn: drawn} for drawn in (False, True)]
+        expected = [reference.directions(own, reference.runs((7, 2), 5, 0), **way) for way in ways]
+        errors.append([step_errors(found, -0.5 * (x + options.get("weight_decay", 0)))[8:] for x in expected])
+    assert np.min(errors, axis=1).max() < 1e-3
+    drawn = np.argmin(errors, axis=1)
+    assert (drawn.sum(0) == 1).all()
+    assert drawn.any(1).all()
+
+
+@both_solvers
 def test_float64_is_solved_in_float64(solver, x64):
     gradients = normal(20, 7, 3).astype(np.float64)
     updates, _ = run(ab.scale_by_adablock(block_size=4, solver=solver), gradients)

@@ -16,6 +16,7 @@ import adablock_optax as ab
 from tests.family import every_path, make
 from tests.helpers import assert_trees_close, both_solvers, normal, python, run
 
+pytestmark = pytest.mark.several_devices
 both_meshes = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["Auto", "Explicit"])
 COLLECTIVE = re.compile(r"\b(all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)(-start)?\(")
 
@@ -136,6 +137,33 @@ def test_shard_map_runs_on_each_shard(name, solver):
     found = jax.jit(jax.shard_map(lambda g: scanned(tx, g), mesh=mesh, in_specs=spec, out_specs=spec))(gradients)
     expected = np.concatenate([run(tx, half)[0] for half in np.split(gradients, 2, -1)], -1)
     assert_trees_close(np.asarray(found)[5:], expected[5:], 1e-4)
+
+
+@pytest.mark.parametrize(("name", "solver"), [("adablock", "native"), ("block_amsgrad", "eigh"), ("ada_fd", None)])
+@both_meshes
+@pytest.mark.parametrize("spec", [P("x"), P("x", None, None, "y")], ids=["members", "members and leaves"])
+def test_an_ensemble_spread_over_devices(name, solver, kind, spec):
+    mesh, gradients, tx = jax.make_mesh((2, 2), ("x", "y"), (kind, kind)), normal(4, 8, 8, 6), make(name, solver)
+    with jax.set_mesh(mesh):
+        placed, train = jax.device_put(gradients, spec), jax.jit(jax.vmap(lambda g: scanned(tx, g)))
+        compiled = train.lower(placed).compile()
+        found = np.asarray(compiled(placed))
+    allowed = {"all-reduce"} if name == "ada_fd" and "y" in spec else set()
+    assert {match[1] for match in COLLECTIVE.finditer(compiled.as_text())} == allowed
+    assert_trees_close(found[:, 5:], np.stack([run(tx, own)[0][5:] for own in gradients]), 1e-3)
+
+
+@pytest.mark.parametrize(("name", "solver"), [("adablock", "native"), ("block_amsgrad", "eigh"), ("ada_fd", None)])
+@both_meshes
+def test_a_state_sharded_otherwise_than_its_parameters(name, solver, kind):
+    """The parameters are whole on every device and the state is split, as in ZeRO."""
+    mesh, gradients, tx = jax.make_mesh((2,), ("x",), (kind,)), normal(8, 8, 6), make(name, solver)
+    with jax.set_mesh(mesh):
+        state, update = tx.init(jax.device_put(gradients[0], P(None, "x"))), jax.jit(tx.update)
+        for gradient in gradients:
+            found, state = update(jax.device_put(gradient, P()), state)
+    assert_trees_close(found, run(tx, gradients)[0][-1], 1e-4)
+    assert_sharded_like(state, mesh, P(None, "x"))
 
 
 def test_training_across_two_processes(tmp_path):

@@ -62,7 +62,7 @@ def test_clip_and_mask_commute_and_share_one_solve():
     assert_trees_close(*results, 0)
 
 
-def test_diagonal_clipping_is_adabound():
+def test_diagonal_clipping_has_adabounds_bounds():
     gradients = normal(50, 7) * np.geomspace(0.01, 100, 7, dtype="f")
     found, _ = run(ab.adablock_clip(0.01, gamma=0.05, partition=ab.Diagonal()), gradients)
     m = v = 0

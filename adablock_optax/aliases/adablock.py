@@ -137,7 +137,9 @@ def adablock_clip(
 
         α [1 - 1/(gamma t + 1),  1 + 1/(gamma t)],   α = final_learning_rate * learning_rate(t) / base_learning_rate.
 
-    With `partition=Diagonal()` it is AdaBound. The other arguments are `adablockw`'s.
+    With `partition=Diagonal()` it has AdaBound's bounds, and becomes AdaBound after some tens of steps. Until then
+    its clipped steps are up to `1 / (1 - b1)` times as long, since it corrects m's bias outside the bounds, and
+    AdaBound inside them. The other arguments are `adablockw`'s.
 
     Args:
         final_learning_rate: Training ends as `optax.sgd(final_learning_rate * (1 - b1), momentum=b1)`, since m is

@@ -11,7 +11,7 @@ from adablock_optax import checks, sharding, trees
 from adablock_optax.aliases.parts import adam_moments, decay_weights
 from adablock_optax.checks import Scalar
 from adablock_optax.partitions.resolve import Partition
-from adablock_optax.profiling import named_stage
+from adablock_optax.scopes import named_stage
 from adablock_optax.solvers.dispatch import SolverName
 from adablock_optax.stages.precondition import precondition
 

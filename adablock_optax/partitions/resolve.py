@@ -1,8 +1,6 @@
 """From the `partition` argument and a tree to each leaf's layout."""
 
 import warnings
-import zlib
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +15,6 @@ from adablock_optax.trees import Path, name_of, path_of, shape_of
 Partition = Any
 """A rule, a chooser, or a pytree prefix of the parameters that has those as leaves."""
 
-FORMAT_VERSION = 1
 MAX_BLOCK_SIZE = 2**14
 
 
@@ -96,8 +93,3 @@ def resolve_and_review(partition: Partition, params: Any) -> list[Leaf]:
             stacklevel=2,
         )
     return leaves
-
-
-def fingerprint(leaves: Sequence[Leaf]) -> int:
-    """A 32-bit hash of the format version and of every leaf's blocks."""
-    return zlib.crc32(";".join([f"version {FORMAT_VERSION}", *(leaf.layout.signature for leaf in leaves)]).encode())

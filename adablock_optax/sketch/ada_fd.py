@@ -1,6 +1,6 @@
 """The ADA-FD optimizers."""
 
-import functools
+import dataclasses
 import math
 from typing import Any, Literal, NamedTuple
 
@@ -8,12 +8,16 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from adablock_optax import checks, sharding, trees
+from adablock_optax import checks, jobs, sharding, trees
 from adablock_optax.checks import Scalar
-from adablock_optax.profiling import named_stage
+from adablock_optax.scopes import named_stage
 from adablock_optax.sketch import directions, prox
 
 UpdateRule = Literal["scale", "mirror descent", "dual averaging"]
+
+MAX_ROWS = 4096
+_LOOP_BYTES = 2**28
+"""Leaves that share a loop have their new sketches copied out of it, so this bounds the temporary memory."""
 
 
 class AdaFDState(NamedTuple):
@@ -42,23 +46,34 @@ class _Numbers(NamedTuple):
     l2: Any
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _step(rule: UpdateRule, compensate: bool, arrays: tuple[Any, ...], numbers: _Numbers) -> tuple[Any, ...]:
+@dataclasses.dataclass(frozen=True)
+class _Step:
     """From one leaf's `(gradient, param, sketch, gradient_sum, anchor)` to its update and the last three."""
 
-    def local(arrays: tuple[Any, ...], numbers: _Numbers) -> tuple[Any, ...]:
-        gradient, param, sketch, total, anchor = arrays
-        sketch, metric = directions.absorb(sketch, gradient, numbers.delta, numbers.decay, compensate)
-        if rule == "scale":
-            return prox.solve(metric, gradient), sketch, None, None
-        weight = numbers.rate * numbers.steps if rule == "dual averaging" else numbers.rate
-        penalties = [None if x is None else weight * x for x in (numbers.l1, numbers.l2)]
-        if rule == "mirror descent":
-            return prox.step(metric, param, numbers.rate * gradient, *penalties), sketch, None, None
-        total, anchor = total + gradient, jnp.where(numbers.steps == 1, param, anchor)
-        return anchor - param + prox.step(metric, anchor, numbers.rate * total, *penalties), sketch, total, anchor
+    rule: UpdateRule
+    compensate: bool
 
-    return sharding.with_auto_axes(local, *jax.tree.map(lambda x: jnp.asarray(x, arrays[2].dtype), (arrays, numbers)))
+    def __call__(self, arrays: tuple[Any, ...], numbers: _Numbers) -> tuple[Any, ...]:
+        gradient, param, sketch, *sums = arrays
+        dtype = trees.state_dtype(sketch.dtype)
+        # On an Explicit mesh, the sum is sharded wherever the gradient or the state is.
+        arrays = gradient.astype(dtype) + jnp.zeros_like(sketch[..., 0], dtype), param, sketch, *sums
+        return sharding.with_auto_axes(self._step, *jax.tree.map(lambda x: jnp.asarray(x, dtype), (arrays, numbers)))
+
+    def _step(self, arrays: tuple[Any, ...], numbers: _Numbers) -> tuple[Any, ...]:
+        gradient, param, sketch, total, anchor = arrays
+        dual = self.rule == "dual averaging"
+        total = total + gradient if dual else None
+        slope = total if dual else gradient
+        sketch, metric = directions.absorb(sketch, gradient, slope, numbers.delta, numbers.decay, self.compensate)
+        if self.rule == "scale":
+            return prox.solve(metric, gradient), sketch, None, None
+        weight = numbers.rate * numbers.steps if dual else numbers.rate
+        penalties = [None if x is None else weight * x for x in (numbers.l1, numbers.l2)]
+        if not dual:
+            return prox.step(metric, param, numbers.rate * gradient, *penalties), sketch, None, None
+        anchor = jnp.where(numbers.steps == 1, param, anchor)
+        return anchor - param + prox.step(metric, anchor, numbers.rate * total, *penalties), sketch, total, anchor
 
 
 def _unless_zero(name: str, penalty: Scalar) -> Scalar | None:
@@ -85,8 +100,17 @@ def _ada_fd(
     def slots(shape: tuple[int, ...]) -> int:
         return min(sketch_size, math.prod(shape) + 1)
 
+    def empty_sketch(keys: jax.tree_util.KeyPath, zeros: jax.Array) -> jax.Array:
+        if (rows := slots(zeros.shape)) > MAX_ROWS:
+            raise ValueError(
+                f"`sketch_size` is {sketch_size}, which gives '{trees.name_of(trees.path_of(keys))}' a sketch of "
+                f"{rows} rows and {rows * zeros.nbytes / 1e9:.1f} GB. The limit is {MAX_ROWS} rows, since every step "
+                "takes an SVD of that order."
+            )
+        return trees.zeros_with_slots(zeros, rows)
+
     def init(params: optax.Params) -> AdaFDState:
-        sketch = jax.tree.map(lambda x: trees.zeros_with_slots(x, slots(x.shape)), trees.zeros_like(params))
+        sketch = jax.tree.map_with_path(empty_sketch, trees.zeros_like(params))
         sums = [trees.zeros_like(params) if dual else None for _ in range(2)]
         return AdaFDState(jnp.zeros((), jnp.int32), sketch, *sums)
 
@@ -100,9 +124,9 @@ def _ada_fd(
         rate = learning_rate(state.count) if callable(learning_rate) else learning_rate
         numbers = _Numbers(count, rate, delta, decay, *penalties)
 
-        def step(path: trees.Path, sketch: jax.Array, gradient: Any, param: Any, *sums: Any) -> Any:
+        def job(path: trees.Path, sketch: jax.Array, gradient: Any, param: Any, *sums: Any) -> tuple[jobs.Job | None]:
             if gradient is None:
-                return None, sketch, *sums
+                return (None,)
             gradient = trees.gradient_like(path, gradient, sketch.shape[:-1])
             if sketch.shape[-1] != slots(gradient.shape):
                 raise ValueError(
@@ -110,12 +134,21 @@ def _ada_fd(
                     f"{sketch_size}. Use the size that the state was made with."
                 )
             if gradient.size == 0:
-                return gradient, sketch, *sums
-            result, *kept = _step(rule, bool(compensate), (gradient, param, sketch, *sums), numbers)
-            return result.astype(gradient.dtype), *kept
+                return (None,)
+            most_in_a_loop = max(1, min(jobs.MOST_IN_A_LOOP, _LOOP_BYTES // sketch.nbytes))
+            return (jobs.Job(_Step(rule, bool(compensate)), (gradient, param, sketch, *sums), numbers, most_in_a_loop),)
 
-        others = updates, params if needs_params else None, state.gradient_sum, state.anchor
-        results, sketch, *sums = trees.map_to_several(4, step, state.sketch, *others)
+        def finish(path: trees.Path, sketch: jax.Array, gradient: Any, found: Any, *sums: Any) -> tuple[Any, ...]:
+            if found is None:
+                return gradient, sketch, *sums
+            result, *kept = found
+            return result.astype(jnp.result_type(gradient)), *kept
+
+        old_sums = state.gradient_sum, state.anchor
+        (leaf_jobs,) = trees.map_to_several(1, job, state.sketch, updates, params if needs_params else None, *old_sums)
+        results, sketch, *sums = trees.map_to_several(
+            4, finish, state.sketch, updates, jobs.run_all(leaf_jobs), *old_sums
+        )
         return results, AdaFDState(count, sketch, *(sums if dual else (None, None)))
 
     return named_stage("ada_fd", init, update)
@@ -148,9 +181,11 @@ def ada_fd(
 
     Args:
         learning_rate: A number or a schedule.
-        sketch_size: τ, the floats kept for each weight. A leaf of d weights keeps at most d + 1.
+        sketch_size: τ, the floats kept for each weight. A leaf of d weights keeps at most d + 1, and more than
+            4,096 are refused.
         delta: A hyperparameter to tune, unlike Adam's eps: outside the sketch, the step is `learning_rate / delta`
-            times the gradient. In float32, H's eigenvalues are kept above a thousandth of S's largest singular value.
+            times the gradient. In float32, H's eigenvalues are kept above a thousandth of the smallest one along which
+            the gradient is more than rounding noise.
         compensate: Whether to use H = (SᵀS + (Δ + delta²) I)^½, where Δ is what the sketch has dropped from each
             direction. It is far less sensitive to `delta`.
         decay: If given, SᵀS and Δ are multiplied by it before each step, which suits networks.

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from adablock_optax.arithmetic import hypot, ratio
 from adablock_optax.checks import Scalar
 from adablock_optax.sketch.basis import combine, factor, rescale, with_last
-from adablock_optax.solvers.problem import floor
+from adablock_optax.sketch.noise import least_eigenvalue
 
 
 class Metric(NamedTuple):
@@ -25,9 +25,9 @@ def escaped_root(sketch: jax.Array) -> jax.Array:
 
 
 def absorb(
-    sketch: jax.Array, gradient: jax.Array, delta: Scalar, decay: Scalar | None, compensate: bool
+    sketch: jax.Array, gradient: jax.Array, slope: jax.Array, delta: Scalar, decay: Scalar | None, compensate: bool
 ) -> tuple[jax.Array, Metric]:
-    """The sketch after this gradient, and its metric."""
+    """The sketch after this gradient, and the metric in which to step along `slope`."""
     sketch = sketch if decay is None else sketch * jnp.sqrt(decay)
     basis, root = factor(sketch, gradient)
     escaped = hypot(escaped_root(sketch), root[-1, -1])
@@ -43,8 +43,7 @@ def absorb(
 
     outside = hypot(escaped, delta) if compensate else jnp.asarray(delta, values.dtype)
     inside = hypot(unit * kept, outside) if compensate else unit * kept + outside
-    # Rounding leaves a little of each gradient outside the basis, and a tiny delta would blow that up.
-    least = floor(values.dtype) ** 0.5 * root[0, 0]
+    least = least_eigenvalue(basis, jnp.diag(root), jnp.append(inside, outside), gradient, slope)
     inside, outside = jnp.maximum(inside, least), jnp.maximum(outside, least)
     roots = jax.lax.stop_gradient(inside if compensate else unit * kept)
     excess = jnp.diag(inside - outside) + unit * change * ratio(unit, roots + roots[:, None])

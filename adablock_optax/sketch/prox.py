@@ -1,5 +1,6 @@
 """Steps in the metric H, with or without penalties."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 
 from adablock_optax.arithmetic import ratio
 from adablock_optax.checks import Scalar
+from adablock_optax.opaque import one_at_a_time
 from adablock_optax.sketch.basis import combine, inner
 from adablock_optax.sketch.directions import Metric
 
@@ -14,11 +16,26 @@ _NEWTON_STEPS = 100
 _BISECTIONS = 20
 
 
+_lu_solve = one_at_a_time(jnp.linalg.solve)
+
+
+def _linear_solve(matrix: jax.Array, vector: jax.Array, routine: Callable[..., jax.Array]) -> jax.Array:
+    """`routine(matrix, vector)`, with the derivative of matrix⁻¹ vector, which calls only the same routine."""
+    fixed = jax.lax.stop_gradient(matrix)
+    return jax.lax.custom_linear_solve(
+        lambda x: combine(matrix, x),
+        vector,
+        solve=lambda _, x: routine(fixed, x),
+        transpose_solve=lambda _, x: routine(fixed.T, x),
+    )
+
+
 def solve(metric: Metric, vector: jax.Array) -> jax.Array:
     """H⁻¹ vector."""
     basis, excess, outside = metric
     share = excess / outside
-    pull = jnp.linalg.solve(jnp.eye(len(share), dtype=share.dtype) + share, combine(share, inner(basis, vector)))
+    matrix = jnp.eye(len(share), dtype=share.dtype) + share
+    pull = _linear_solve(matrix, combine(share, inner(basis, vector)), lambda matrix, x: x / jnp.diag(matrix))
     return (vector - combine(basis, pull)) / outside
 
 
@@ -60,7 +77,7 @@ class _Lasso:
         """The y that is consistent with these signs."""
         gram = inner(self.basis * jnp.abs(signs)[..., None], self.basis)
         matrix = jnp.eye(len(gram), dtype=gram.dtype) + combine(self.share, gram)
-        return jnp.linalg.solve(matrix, combine(self.share, inner(self.basis, self.step(signs, 0))))
+        return _linear_solve(matrix, combine(self.share, inner(self.basis, self.step(signs, 0))), _lu_solve)
 
     def _line_search(self, pull: jax.Array, shift: jax.Array, move: jax.Array, shift_move: jax.Array) -> jax.Array:
         """How much of the move minimizes the dual, by bisection on its derivative."""

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 
 from adablock_optax import sharding
+from adablock_optax.opaque import one_at_a_time, opaque
 from adablock_optax.solvers import chunks, spectral
 from adablock_optax.solvers.interface import Solver
-from adablock_optax.solvers.opaque import opaque
 from adablock_optax.solvers.problem import Operands, Scalars, Solution
 
 BlockFunction = Callable[[spectral.Eigh, Any, Any], Any]
@@ -47,7 +47,7 @@ def _eigh(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
     return values, vectors
 
 
-_unbatched_eigh = opaque(_eigh, _eigh)  # vmap must not enlarge a CPU chunk.
+_unbatched_eigh = one_at_a_time(_eigh)  # vmap must not enlarge a CPU chunk.
 
 
 def grain(rank: int, size: int, axis: int) -> list[int]:
@@ -71,4 +71,4 @@ def map_on_platform(function: BlockFunction, platform: str, arrays: Any, scalars
         return local(arrays, scalars)
     # A CPU's chunks are too small to spread over devices, so each device chunks its own shard.
     own = grain(jax.tree.leaves(arrays)[0].ndim, size, axis)
-    return opaque(functools.partial(sharding.over_auto_axes, local, grain=own), local)(arrays, scalars)
+    return opaque(local, local, own, f"{function.__name__} by eigh")(arrays, scalars)

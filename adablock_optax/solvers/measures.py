@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from adablock_optax.solvers import eigh, spectral
+from adablock_optax.solvers import eigh, lifting, spectral
 from adablock_optax.solvers.problem import Operands, Scalars
 
 
@@ -32,17 +32,22 @@ class Measures(NamedTuple):
 
 
 def _measure(decompose: spectral.Eigh, operands: Operands, scalars: Scalars) -> Measures:
-    matrix, unit, floor, unseen = spectral.normalize(operands.moment, scalars.scale)
+    matrix, _, unseen, context = spectral.normalize(operands, scalars)
     values, vectors = decompose(matrix)
     counted = jnp.arange(values.shape[-1]) >= unseen.sum(-1, keepdims=True)
+    lifts = lifting.by_rank(context.lifts, unseen) if operands.peaks is None else context.lifts
+    log_unit = jnp.log(context.unit) - jnp.log(lifts)
     logs, log_variance = (
-        jnp.log(jnp.maximum(x, floor)) + 2 * jnp.log(unit) for x in (values, jnp.sort(jnp.diagonal(matrix, 0, -2, -1)))
+        jnp.log(jnp.maximum(x, context.floor)) + 2 * log_unit
+        for x in (values, jnp.sort(jnp.diagonal(matrix, 0, -2, -1)))
     )
-    gains, _ = spectral.preconditioner_spectrum(values, (unit, floor, operands.peaks, scalars))
-    free, _ = spectral.preconditioner_spectrum(values, (unit, floor, operands.peaks, scalars._replace(bounds=None)))
+    gains, free = (
+        spectral.preconditioner_spectrum(spectral.above_noise(values), context._replace(scalars=own))[0]
+        for own in (scalars, scalars._replace(bounds=None))
+    )
     least = jnp.where(counted, logs, logs[..., -1:]).min(-1, keepdims=True)
     update, _ = spectral.solve(lambda _: (values, vectors), operands, scalars)
-    measures = counted, logs, log_variance, logs[..., -1:] - least, values < floor, gains != free, update
+    measures = counted, logs, log_variance, logs[..., -1:] - least, values < context.floor, gains != free, update
     return Measures(*(jnp.broadcast_to(x, values.shape).astype(values.dtype) for x in measures))
 
 

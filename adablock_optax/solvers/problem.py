@@ -43,6 +43,11 @@ def floor(dtype: jnp.dtype) -> float:
     return 8 * float(jnp.finfo(dtype).eps)
 
 
+def ordinary_drift(dtype: jnp.dtype) -> float:
+    """Rounding alone leaves no eigenvalue further below 0 than this share of the trace."""
+    return 8 * floor(dtype)
+
+
 def least_trace(dtype: jnp.dtype) -> float:
     """A smaller trace counts as this, so that the floor stays above what V loses to underflow."""
     return 1024 * float(jnp.finfo(dtype).tiny) / floor(dtype)

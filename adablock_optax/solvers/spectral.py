@@ -8,7 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from adablock_optax import packing
-from adablock_optax.solvers import problem
+from adablock_optax.arithmetic import nan_unless
+from adablock_optax.derivatives import first_order_only
+from adablock_optax.scopes import standard_promotion
+from adablock_optax.solvers import lifting, problem
 from adablock_optax.solvers.problem import Operands, Scalars, Solution
 
 Eigh = Callable[[jax.Array], tuple[jax.Array, jax.Array]]
@@ -18,66 +21,100 @@ Eigh = Callable[[jax.Array], tuple[jax.Array, jax.Array]]
 _einsum = functools.partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
 
 
+class Context(NamedTuple):
+    """What turns a normalized matrix's eigenvalues into the preconditioner's. Arrays end in 1 or the block size.
+
+    Attributes:
+        unit: The root of V̂'s trace, or NaN if V is not finite. It is constant under differentiation.
+        floor: The least eigenvalue of the matrix that counts.
+        lifts: The factors of `lifting`. With peaks they are in the eigenvalues' order.
+    """
+
+    unit: jax.Array
+    floor: jax.Array
+    lifts: jax.Array
+    peaks: jax.Array | None
+    scalars: Scalars
+
+
 class Normalized(NamedTuple):
-    """A batch of blocks, scaled to trace 1. All but `matrix` have a last axis of length 1 or the block size.
+    """A batch of blocks, lifted and scaled to a trace of about 1.
 
     Attributes:
         matrix: V̂ / unit², or zeros if V is not finite.
-        unit: The root of V̂'s trace, or NaN if V is not finite. It is constant under differentiation.
-        floor: The least eigenvalue of `matrix` that counts.
+        direction: m, lifted.
         unseen: The coordinates whose variance is 0.
     """
 
     matrix: jax.Array
-    unit: jax.Array
-    floor: jax.Array
+    direction: jax.Array
     unseen: jax.Array
+    context: Context
 
 
-def normalize(moment: jax.Array, scale: jax.Array) -> Normalized:
-    """Unpacks and scales blocks of V, shaped `[..., size, slots]`."""
-    trace = jnp.maximum(moment[..., 0].sum(-1, keepdims=True), problem.least_trace(moment.dtype))
+def normalize(operands: Operands, scalars: Scalars) -> Normalized:
+    """Unpacks, lifts and scales blocks whose V is shaped `[..., size, slots]`."""
+    moment, variance = operands.moment, operands.moment[..., 0]
+    unseen = variance * scalars.scale == 0
+    trace = jnp.maximum(variance.sum(-1, keepdims=True), problem.least_trace(moment.dtype))
     constant = jax.lax.stop_gradient(trace)
-    matrix = packing.unpack(moment) / constant[..., None]
+    lifts = lifting.factors(variance, trace, scalars)
+    matrix = lifting.lift(packing.unpack(moment), lifts, scalars.eps / jnp.sqrt(scalars.scale)) / constant[..., None]
     finite = jnp.isfinite(matrix).all((-2, -1))[..., None] & jnp.isfinite(trace)
-    return Normalized(
-        matrix=jnp.where(finite[..., None], matrix, 0),
-        unit=jnp.where(finite, jnp.sqrt(constant), jnp.nan) * jnp.sqrt(scale),
+    context = Context(
+        unit=nan_unless(finite, jnp.sqrt(constant)) * jnp.sqrt(scalars.scale),
         floor=problem.floor(moment.dtype) * (trace / constant),
-        unseen=moment[..., 0] * scale == 0,
+        lifts=lifts if operands.peaks is None else lifting.by_rank(lifts, unseen),
+        peaks=operands.peaks,
+        scalars=scalars,
     )
+    direction = jnp.where(unseen, 0, operands.direction * lifts)
+    return Normalized(jnp.where(finite[..., None], matrix, 0), direction, unseen, context)
 
 
+@functools.partial(jax.jit, static_argnums=0)  # So that the platforms' branches share one trace.
 def solve(eigh: Eigh, operands: Operands, scalars: Scalars) -> Solution:
     """Solves blocks shaped `[..., size]`."""
-    matrix, unit, floor, unseen = normalize(operands.moment, scalars.scale)
-    direction = jnp.where(unseen, 0, operands.direction)
-    result, peaks = _matrix_function(eigh, matrix, direction, (unit, floor, operands.peaks, scalars))
+    matrix, direction, unseen, context = normalize(operands, scalars)
+    result, peaks = _matrix_function(eigh, matrix, direction, context)
     return jnp.where(unseen, 0, result), peaks
 
 
-def preconditioner_spectrum(values: jax.Array, context: Any) -> Solution:
+def above_noise(values: jax.Array) -> jax.Array:
+    """Ascending eigenvalues, shifted so that none is smaller than the noise that a negative one reveals."""
+    noise = jnp.maximum(-values[..., :1] - problem.ordinary_drift(values.dtype), 0)
+    return values + 2 * noise
+
+
+def preconditioner_spectrum(values: jax.Array, context: Context) -> Solution:
     """The preconditioner's eigenvalues, from the normalized matrix's, and the new peaks."""
-    unit, floor, peaks, scalars = context
+    unit, floor, lifts, peaks, scalars = context
     root = jnp.sqrt(jnp.maximum(values, floor)) * unit
-    if peaks is not None:
-        peaks = jnp.maximum(peaks, root * root)
-        root = jnp.sqrt(peaks)
+    if peaks is not None:  # They are kept as they would be with no lift, which changes from step to step.
+        peaks = jnp.maximum(peaks, lifting.unlifted_root(root, lifts, scalars.eps) ** 2)
+        peak_root = jnp.where(peaks > 0, jnp.sqrt(jnp.where(peaks > 0, peaks, 1)), 0)
+        root = jnp.maximum(root, lifting.lifted_root(peak_root, lifts, scalars.eps))
+    if scalars.bounds is not None:  # The lift has already multiplied m, so it comes off the upper bound.
+        lower, upper = scalars.bounds
+        scalars = scalars._replace(bounds=(lower, upper / lifts.max(-1, keepdims=True)))
     return problem.inverse_root(root, scalars), peaks
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _matrix_function(eigh: Eigh, matrix: jax.Array, direction: jax.Array, context: Any) -> Solution:
+@standard_promotion
+def _matrix_function(eigh: Eigh, matrix: jax.Array, direction: jax.Array, context: Context) -> Solution:
     values, vectors = eigh(matrix)
-    gains, peaks = preconditioner_spectrum(values, context)
+    gains, peaks = preconditioner_spectrum(above_noise(values), context)
     return _from_basis(vectors, gains * _to_basis(vectors, direction)), peaks
 
 
 @_matrix_function.defjvp
+@standard_promotion
 def _matrix_function_jvp(eigh: Eigh, primals: Any, tangents: Any) -> tuple[Solution, Solution]:
     """The derivative by divided differences. `eigh`'s own is NaN at repeated eigenvalues."""
     (matrix, direction, context), (d_matrix, d_direction, d_context) = primals, tangents
-    values, vectors = eigh(matrix)
+    values, vectors = eigh(first_order_only(matrix))
+    values = above_noise(values)
     rotated = _einsum("...ki,...kl,...lj->...ij", vectors, d_matrix, vectors)
     identity = jnp.eye(values.shape[-1], dtype=bool)
     d_values = jnp.where(identity, rotated, 0).sum(-1)

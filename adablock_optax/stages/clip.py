@@ -1,6 +1,7 @@
 """Spectrum clipping."""
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +10,7 @@ import optax
 
 from adablock_optax import checks
 from adablock_optax.checks import Scalar
-from adablock_optax.profiling import named_stage
+from adablock_optax.scopes import named_stage
 from adablock_optax.stages.pending import Pending, check_pending
 
 
@@ -19,12 +20,18 @@ class ClipSpectrumState(NamedTuple):
     Attributes:
         count: Steps so far, which is the schedules' position.
         lower: The last step's lower bound.
-        upper: The last step's upper bound.
+        upper: The last step's upper bound, or the largest float32 if that was infinite.
     """
 
     count: jax.Array  # type: ignore[assignment]
     lower: jax.Array
     upper: jax.Array
+
+
+def _finite(bound: Scalar) -> jax.Array:
+    """A bound for the state, where an infinity would trip `jax.debug_infs` and any check that the state is finite."""
+    largest = float(jnp.finfo(jnp.float32).max)
+    return jnp.array(jnp.minimum(bound, largest) if isinstance(bound, jax.Array) else min(bound, largest), jnp.float32)
 
 
 def narrowed(bounds: tuple[Any, Any] | None, lower: Any, upper: Any) -> tuple[jax.Array, jax.Array]:
@@ -59,7 +66,7 @@ def clip_spectrum(
         raise ValueError(f"`lower` must not be above `upper`, got {lower} and {upper}.")
 
     def init(params: optax.Params) -> ClipSpectrumState:
-        return ClipSpectrumState(jnp.zeros((), jnp.int32), jnp.zeros((), jnp.float32), jnp.array(jnp.inf, jnp.float32))
+        return ClipSpectrumState(jnp.zeros((), jnp.int32), *map(_finite, (0.0, math.inf)))
 
     def update(
         updates: optax.Updates, state: ClipSpectrumState, params: optax.Params | None
@@ -67,10 +74,15 @@ def clip_spectrum(
         check_pending("clip_spectrum", updates)
         now = [bound(state.count) if callable(bound) else bound for bound in (lower, upper)]
 
+        # Leaves that came with the very same bounds leave so too, and can still share a solver's loop.
+        amended: dict[int, tuple[jax.Array, jax.Array]] = {}
+
         def amend(pending: Pending) -> Pending:
-            return dataclasses.replace(pending, bounds=narrowed(pending.bounds, *now))
+            if id(pending.bounds) not in amended:
+                amended[id(pending.bounds)] = narrowed(pending.bounds, *now)
+            return dataclasses.replace(pending, bounds=amended[id(pending.bounds)])
 
         count = jnp.asarray(optax.safe_increment(state.count))
-        return jax.tree.map(amend, updates), ClipSpectrumState(count, *(jnp.asarray(x, jnp.float32) for x in now))
+        return jax.tree.map(amend, updates), ClipSpectrumState(count, *map(_finite, now))
 
     return named_stage("clip_spectrum", init, update)

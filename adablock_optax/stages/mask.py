@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from adablock_optax import checks
-from adablock_optax.profiling import named_stage
+from adablock_optax import checks, states
+from adablock_optax.scopes import named_stage
 from adablock_optax.stages.pending import check_pending
 
 
@@ -54,7 +54,9 @@ def random_layer_mask(num_layers: int = 2, seed: int = 0) -> optax.GradientTrans
         check_pending("random_layer_mask", updates)
         leaves, structure = jax.tree.flatten(updates)
         blocked = [index for index, pending in enumerate(leaves) if pending.layout.size > 1]
-        key = jax.random.fold_in(jax.random.key(seed, impl="threefry2x32"), state.count)
+        key = jax.random.fold_in(
+            jax.random.key(seed, impl="threefry2x32"), jnp.asarray(states.unboxed(state.count), jnp.int32)
+        )
         drawn = jax.random.permutation(key, len(blocked)) < num_layers
         for place, index in enumerate(blocked):
             earlier = leaves[index].selected

@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
-from adablock_optax import checks, packing, trees
+from adablock_optax import checks, packing, states, trees
+from adablock_optax.arithmetic import nan_unless
 from adablock_optax.checks import Scalar
 from adablock_optax.partitions import resolve
+from adablock_optax.partitions.fingerprint import Fingerprint
 from adablock_optax.partitions.layouts import Layout
-from adablock_optax.profiling import named_stage
+from adablock_optax.scopes import named_stage
 from adablock_optax.stages.pending import Pending
 
 
@@ -25,7 +26,7 @@ class BlockMomentsState(NamedTuple):
         mu: The first moment, like the parameters. None without momentum.
         nu: The second moment V, each leaf shaped `param.shape + (block_size // 2 + 1,)`.
         nu_scale: The last step's bias correction: V̂ = `nu_scale * nu`.
-        fingerprint: A hash of the format version and of the partition that `nu` was built with.
+        fingerprint: Identifies the partition that `nu` was built with. 0 matches any.
     """
 
     count: jax.Array  # type: ignore[assignment]
@@ -35,7 +36,7 @@ class BlockMomentsState(NamedTuple):
     fingerprint: jax.Array
 
 
-def matches_state(leaves: Sequence[resolve.Leaf], state: BlockMomentsState) -> jax.Array:
+def matches_state(fingerprint: Fingerprint, leaves: Sequence[resolve.Leaf], state: BlockMomentsState) -> jax.Array:
     """Raises if the state belongs to another partition. Under jit, returns False instead where shapes agree."""
     advice = "Use the `partition` or `block_size` that the state was made with."
     for leaf, moment in zip(leaves, jax.tree.leaves(state.nu), strict=True):
@@ -44,15 +45,18 @@ def matches_state(leaves: Sequence[resolve.Leaf], state: BlockMomentsState) -> j
                 f"The state of '{trees.name_of(leaf.path)}' is from another partition: it has {moment.shape[-1]} "
                 f"slots, and {leaf.rule} needs {leaf.layout.slots}. {advice}"
             )
-    (found,), expected = jax.tree.leaves(state.fingerprint), np.uint32(resolve.fingerprint(leaves))
-    if not checks.is_traced(found) and np.asarray(found) != expected:
-        raise ValueError(f"The state's fingerprint is from another partition or format version. {advice}")
-    return jnp.equal(found, expected)
+    accepted = fingerprint.accepts(states.unboxed(state.fingerprint))
+    if not checks.is_traced(accepted) and not jax.device_get(accepted):
+        raise ValueError(
+            f"The state's fingerprint is from another partition. {advice} If every leaf that the state knew still has "
+            "its blocks, clear the fingerprint: optax.tree.set(state, fingerprint=jnp.uint32(0))."
+        )
+    return accepted
 
 
 def widened(rate: Scalar) -> Scalar:
     """A decay rate in at least float32."""
-    return rate.astype(trees.state_dtype(rate.dtype)) if isinstance(rate, jax.Array) else rate
+    return trees.widened(rate) if isinstance(rate, jax.Array) else rate
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -117,7 +121,7 @@ def block_moments(
             mu=None if b1 is None else optax.tree.cast(zeros, mu_dtype),
             nu=jax.tree.map(lambda x: trees.zeros_with_slots(x, next(layouts).slots), zeros),
             nu_scale=jnp.ones((), jnp.float32),
-            fingerprint=jnp.asarray(np.uint32(resolve.fingerprint(leaves))),
+            fingerprint=jnp.asarray(Fingerprint.of(partition, leaves).value),
         )
 
     def update(
@@ -126,7 +130,9 @@ def block_moments(
         leaves = resolve.resolve(partition, state.nu, extra_axes=1)
         count = jnp.asarray(optax.safe_increment(state.count))
         scale, now = correction(b2, count), correction(b1, count)
-        gain = jnp.where(matches_state(leaves, state), 1.0 if nesterov else now, jnp.nan)
+        fingerprint = Fingerprint.of(partition, leaves)
+        valid = matches_state(fingerprint, leaves, state)
+        gain = nan_unless(valid, 1.0 if nesterov else now)
         ahead = correction(b1, jnp.asarray(optax.safe_increment(count))) if nesterov else now
         layouts = (leaf.layout for leaf in leaves)
 
@@ -135,6 +141,9 @@ def block_moments(
             if gradient is None:
                 return None, nu, mu
             gradient = trees.gradient_like(path, gradient, layout.shape)
+            if mu_dtype is None and nu.dtype != trees.state_dtype(nu.dtype):  # The whole state was left in 16 bits.
+                mu = jax.tree.map(trees.widened, mu)
+            nu = trees.widened(nu)
             vector = direction = gradient.astype(nu.dtype)
             if b1 is not None:
                 direction = ((1 - b1) * vector + b1 * mu.astype(nu.dtype)).astype(nu.dtype)
@@ -146,7 +155,7 @@ def block_moments(
             return Pending(direction, gain, nu, scale, layout, gradient.dtype), nu, mu
 
         pending, nu, mu = trees.map_to_several(3, step, state.nu, state.mu, updates)
-        nu_scale = scale.astype(jnp.float32)
-        return pending, BlockMomentsState(count, None if b1 is None else mu, nu, nu_scale, state.fingerprint)
+        stamp = jnp.where(valid, fingerprint.value, jnp.asarray(states.unboxed(state.fingerprint), jnp.uint32))
+        return pending, BlockMomentsState(count, None if b1 is None else mu, nu, scale.astype(jnp.float32), stamp)
 
     return named_stage("block_moments", init, update)

@@ -1,17 +1,19 @@
 """The last stage: the solve."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
 
-from adablock_optax import checks, trees
+from adablock_optax import checks, jobs, trees
 from adablock_optax.checks import Scalar
-from adablock_optax.profiling import named_stage
-from adablock_optax.solvers import dispatch
+from adablock_optax.partitions.layouts import Layout
+from adablock_optax.scopes import named_stage
+from adablock_optax.solvers import diagonal, dispatch
 from adablock_optax.solvers.dispatch import SolverName
 from adablock_optax.solvers.problem import Operands, Scalars, Solution
-from adablock_optax.stages.jobs import Job, solve_all
 from adablock_optax.stages.pending import Pending, check_pending
 
 
@@ -26,13 +28,34 @@ class PreconditionState(NamedTuple):
     peaks: optax.Updates | None
 
 
+@dataclasses.dataclass(frozen=True)
+class _Solve:
+    """One leaf's solve, as the task of a job. If `selected` is false, only V's diagonal is used."""
+
+    layout: Layout
+    choice: dispatch.Choice
+
+    def __call__(self, arrays: tuple[Operands, jax.Array | None], scalars: Scalars) -> Solution:
+        operands, selected = arrays
+        scalars = jax.tree.map(lambda x: jnp.asarray(x, operands.moment.dtype), scalars)
+
+        def by_blocks() -> Solution:
+            return self.layout.apply(self.choice.solve, operands, scalars)
+
+        def by_diagonal() -> Solution:
+            return diagonal.solve(operands._replace(peaks=None), scalars)[0], operands.peaks
+
+        return by_blocks() if selected is None else jax.lax.cond(selected, by_blocks, by_diagonal)
+
+
 def precondition(
     eps: Scalar = 1e-8, *, solver: SolverName = "auto", amsgrad: bool = False
 ) -> optax.GradientTransformationExtraArgs:
     """Turns each pending update into the array `(V̂^½ + eps I)⁻¹ m̂`.
 
     Eigenvalues under 8 machine epsilons of their block's trace are rounding noise, and are raised to that floor.
-    A coordinate whose diagonal entry of V is 0 gets update 0.
+    A coordinate whose variance is within 32 times the floor is scaled up first, so that it still trains. One whose
+    variance is 0 gets update 0.
 
     Args:
         eps: Added outside the root.
@@ -54,14 +77,15 @@ def precondition(
     def init(params: optax.Params) -> PreconditionState:
         return PreconditionState(trees.zeros_like(params) if amsgrad else None)
 
-    def job(path: trees.Path, pending: Pending | None, peaks: jax.Array | None) -> tuple[Job | None]:
+    def job(path: trees.Path, pending: Pending | None, peaks: jax.Array | None) -> tuple[jobs.Job | None]:
         if pending is None:
             return (None,)
         layout, name = pending.layout, f"Leaf '{trees.name_of(path)}'"
         choice = dispatch.choose(solver, layout.sizes, pending.moment.dtype, pending.direction.size, name)
-        operands = Operands(pending.direction, pending.moment, peaks)
+        operands = Operands(pending.direction, pending.moment, jax.tree.map(trees.widened, peaks))
         scalars = Scalars(pending.scale, eps, pending.bounds)  # type: ignore[arg-type]
-        return (Job(layout, choice, operands, scalars, pending.selected),)
+        most_in_a_loop = jobs.MOST_IN_A_LOOP if choice.expected.slow_to_compile else 1
+        return (jobs.Job(_Solve(layout, choice), (operands, pending.selected), scalars, most_in_a_loop),)
 
     def finish(path: trees.Path, pending: Pending | None, peaks: jax.Array | None, found: Solution) -> tuple[Any, Any]:
         if pending is None:
@@ -73,8 +97,8 @@ def precondition(
         updates: optax.Updates, state: PreconditionState, params: optax.Params | None
     ) -> tuple[optax.Updates, PreconditionState]:
         check_pending("precondition", updates)
-        (jobs,) = trees.map_to_several(1, job, updates, state.peaks, is_leaf=lambda x: x is None)
-        solutions = solve_all(jobs)
+        (leaf_jobs,) = trees.map_to_several(1, job, updates, state.peaks, is_leaf=lambda x: x is None)
+        solutions = jobs.run_all(leaf_jobs)
         results, peaks = trees.map_to_several(2, finish, updates, state.peaks, solutions, is_leaf=lambda x: x is None)
         return results, PreconditionState(peaks if amsgrad else None)
 

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import optax
 
 
-def stepper(step: Callable[..., Any], carry: Any, *args: Any) -> Callable[[], Any]:
-    """A function that runs `carry = step(carry, *args)`, jitted and donated, and waits for it."""
+def stepper(step: Callable[..., Any], carry: Any, *args: Any) -> Callable[..., Any]:
+    """A function that runs `carry = step(carry, *args, *its_own_args)`, jitted and donated, and waits for it."""
     compiled = jax.jit(step, donate_argnums=0, keep_unused=True)
 
-    def call() -> Any:
+    def call(*more: Any) -> Any:
         nonlocal carry
-        carry = jax.block_until_ready(compiled(carry, *args))
+        carry = jax.block_until_ready(compiled(carry, *args, *more))
         return carry
 
     return call

@@ -9,10 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adablock_optax import sharding
+from adablock_optax.opaque import opaque
 from adablock_optax.solvers import eigh, platforms, spectral
 from adablock_optax.solvers.native import toolchain
-from adablock_optax.solvers.opaque import opaque
 from adablock_optax.solvers.problem import Operands, Scalars, Solution
 
 MAX_SIZE = 128
@@ -49,7 +48,9 @@ def call(
 ) -> Solution:
     """Calls the handler on one device's arrays. Any `scratch` comes first among its results, and is dropped."""
     vectors = [x for x in (operands.direction, operands.peaks) if x is not None]
-    numbers = jnp.stack([scalars.scale, scalars.eps, *(scalars.bounds or (0.0, jnp.inf))], dtype=operands.moment.dtype)
+    dtype = operands.moment.dtype
+    bounds = scalars.bounds or (0.0, jnp.finfo(dtype).max)  # An infinity would trip `jax.debug_infs`.
+    numbers = jnp.stack([scalars.scale, scalars.eps, *bounds], dtype=dtype)
     results = jax.ffi.ffi_call(target, [*scratch, *map(jax.typeof, vectors)])(
         numbers,
         operands.moment,
@@ -74,6 +75,5 @@ def on_each_device(
     def local(operands: Operands, scalars: Scalars) -> Solution:
         return solve(operands, scalars, size, axis)
 
-    sharded = functools.partial(sharding.over_auto_axes, local, grain=grain)
     portable = functools.partial(eigh.plain, spectral.solve, platform, size=size, axis=axis)
-    return opaque(sharded, portable)(operands, scalars)
+    return opaque(local, portable, grain, f"native on {platform}")(operands, scalars)

@@ -32,12 +32,13 @@ ADABLOCK_INLINE typename Block::Lane drift(const Block& t, Real pole) {
   constexpr Real kGrowth = 1.25, kFirstStep = 0.25;  // Small steps, since too large a shift shortens the update.
   typename Block::Lane shift = 0;
 #pragma unroll 1
-  for (int attempt = 0; attempt < 64; ++attempt) {
+  for (int attempt = 0; attempt < 200; ++attempt) {
     const auto indefinite = is_indefinite(t, shift + kMargin * pole);
     if (!any(indefinite)) break;
     shift = select(indefinite, shift * kGrowth + kFirstStep * pole, shift);
   }
-  return shift;
+  // Beyond ordinary drift V is noisy, and no eigenvalue is taken to be smaller than the noise.
+  return shift + max(shift - Precision<Real>::kOrdinaryDrift, typename Block::Lane(0));
 }
 
 // For eps^2 under the knee the rule misses part of the integral's dip at 0. This

@@ -100,37 +100,65 @@ ADABLOCK_INLINE void rotate_back(const Block& t, Tape<Pointer>& tape) {
   }
 }
 
-// AMSGrad: the k-th smallest eigenvalue and the k-th peak both become their
-// maximum. Peaks are in the caller's units, which are unit^2 times T's.
-// Returns the roots of the eigenvalues in `root`, in T's units.
-template <class Block, class Lane>
-ADABLOCK_INLINE void raise_to_peaks(const Block& t, const Lane& unit, Lane* peaks, Lane* root) {
-  const int n = t.size;
-  for (int i = 0; i < n; ++i) {
-    const Lane own = t.diagonal[i];
-    Lane rank = 0;
-    for (int j = 0; j < i; ++j) rank = rank + select(own < t.diagonal[j], Lane(0), Lane(1));
-    for (int j = i + 1; j < n; ++j) rank = rank + select(t.diagonal[j] < own, Lane(1), Lane(0));
-    Lane value = root[i] * unit * (root[i] * unit);
-    for (int k = 0; k < n; ++k) {
-      const auto match = abs(rank - Lane(k)) < 0.5f;
-      value = select(match, max(peaks[k], value), value);
-      peaks[k] = select(match, value, peaks[k]);
+// Sorts the lifts' factors to go with the ascending eigenvalues: see `by_rank` in solvers/lifting.py.
+template <class Lane>
+ADABLOCK_INLINE void sort_by_rank(int n, Lane* lifts, const Lane& largest) {
+  for (int i = 0; i < n; ++i) lifts[i] = select(lifts[i] == 0, largest, lifts[i]);
+  if (!any(Lane(1) < largest)) return;
+  for (int i = 1; i < n; ++i) {
+    for (int j = i; j > 0; --j) {
+      const Lane a = lifts[j - 1], b = lifts[j];
+      lifts[j - 1] = max(a, b), lifts[j] = min(a, b);
     }
-    root[i] = max(sqrt(value) / unit, root[i]);
   }
 }
 
-// `peaks` is null unless AMSGrad is on.
+// AMSGrad: the k-th smallest eigenvalue and the k-th peak both become their
+// maximum. Peaks are from before any lift, and in the caller's units, which are
+// unit^2 times T's. `root` has the roots of T's eigenvalues, and is raised.
+template <class Block, class Lane>
+ADABLOCK_INLINE void raise_to_peaks(const Block& t, const Lane& unit, const Lane& eps, const Lane* lifts, Lane* peaks,
+                                    Lane* root) {
+  const int n = t.size;
+  for (int i = 0; i < n; ++i) {
+    const Lane own = t.diagonal[i];
+    Lane rank = 0, lift = 1;
+    for (int j = 0; j < i; ++j) rank = rank + select(own < t.diagonal[j], Lane(0), Lane(1));
+    for (int j = i + 1; j < n; ++j) rank = rank + select(t.diagonal[j] < own, Lane(1), Lane(0));
+    for (int k = 0; k < n; ++k) lift = select(rank == Lane(k), lifts[k], lift);
+
+    const Lane unlifted = max(root[i] - (lift - 1) * eps, Lane(0)) / lift * unit;
+    Lane value = unlifted * unlifted;
+    for (int k = 0; k < n; ++k) {
+      const auto match = rank == Lane(k);
+      value = select(match, max(peaks[k], value), value);
+      peaks[k] = select(match, value, peaks[k]);
+    }
+    root[i] = max(lift * (sqrt(value) / unit) + (lift - 1) * eps, root[i]);
+  }
+}
+
+// `lifts` has each coordinate's factor, or 0 if it has had no gradient, and is
+// overwritten. `peaks` is null unless AMSGrad is on.
 template <class Block, class Pointer, class Real, class Lane>
 ADABLOCK_INLINE void solve_by_spectrum(const Block& t, Tape<Pointer> tape, const Scalars<Real>& scalars,
-                                       const Lane& unit, Lane* peaks) {
+                                       const Lane& unit, Lane* lifts, Lane* peaks) {
   const int n = t.size;
   diagonalize(t, tape);
+  Lane noise = 0, largest_lift = 1;
+  for (int i = 0; i < n; ++i) {
+    noise = max(noise, -t.diagonal[i] - Precision<Real>::kOrdinaryDrift);
+    largest_lift = max(largest_lift, lifts[i]);
+  }
   Lane* const root = t.coupling;  // Nothing is coupled any more.
-  for (int i = 0; i < n; ++i) root[i] = sqrt(max(t.diagonal[i], Lane(Precision<Real>::kFloor)));
-  if (peaks) raise_to_peaks(t, unit, peaks, root);
-  const Lane eps = scalars.eps / unit, lower = unit * scalars.lower, upper = unit * scalars.upper;
+  for (int i = 0; i < n; ++i) root[i] = sqrt(max(t.diagonal[i] + 2 * noise, Lane(Precision<Real>::kFloor)));
+  const Lane eps = scalars.eps / unit;
+  if (peaks) {
+    sort_by_rank(n, lifts, largest_lift);
+    raise_to_peaks(t, unit, eps, lifts, peaks, root);
+  }
+  // The lift has already multiplied m, so it comes off the upper bound.
+  const Lane lower = unit * scalars.lower, upper = unit * (scalars.upper / largest_lift);
   for (int i = 0; i < n; ++i) t.vector[i] = t.vector[i] * min(max(1 / (root[i] + eps), lower), upper);
   rotate_back(t, tape);
 }

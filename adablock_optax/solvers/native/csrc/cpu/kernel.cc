@@ -1,6 +1,7 @@
 // Solves tiles of blocks, one block in each SIMD lane. The build names the entry point in ADABLOCK_KERNEL.
 #include "cpu/kernel.h"
 
+#include "algorithm/lift.h"
 #include "algorithm/resolvents.h"
 #include "cpu/householder.h"
 #include "cpu/tile.h"
@@ -8,7 +9,27 @@
 namespace adablock {
 namespace {
 
-// Scales m, and returns the units for the rest.
+// Lifts V and m, unless no lane needs it. A factor of 1 changes no bit, so lanes stay independent.
+template <class Work, class Lane, class Real>
+ADABLOCK_INLINE void lift(const Work& work, const Lane& trace, const Scalars<Real>& scalars) {
+  const int n = work.size;
+  const Lifting<Real, Lane> lifting(trace, scalars);
+  Lane needed = 0;
+  for (int i = 0; i < n; ++i) {
+    work.lifts()[i] = 1;
+    needed = select(lifting.applies_to(work.variance()[i]), Lane(1), needed);
+  }
+  if (!any(needed == 1)) return;
+  for (int i = 0; i < n; ++i) {
+    Lane* const row = work.row(i);
+    const Lane factor = work.lifts()[i] = lifting.factor(work.variance()[i]);
+    for (int j = 0; j < i; ++j) row[j] = row[j] * factor * work.lifts()[j];
+    row[i] = lifting.lifted(row[i], factor);
+    work.vector()[i] = work.vector()[i] * factor;
+  }
+}
+
+// Lifts the block and scales m. Returns the units for the rest.
 template <Method method, class Work, class Real>
 ADABLOCK_INLINE auto normalize(const Work& work, const Scalars<Real>& scalars) {
   using Lane = typename Work::Lane;
@@ -18,6 +39,7 @@ ADABLOCK_INLINE auto normalize(const Work& work, const Scalars<Real>& scalars) {
     work.variance()[i] = work.row(i)[i];
     trace = trace + work.variance()[i];
   }
+  lift(work, trace, scalars);
   const Units<Lane> units = choose_units(trace, scalars, method);
   const Lane per_root = 1 / units.root;
   for (int i = 0; i < n; ++i) {
@@ -64,7 +86,8 @@ void solve_tiles(const Problem<Real> p, const Segment& segment, int64_t begin, i
     } else {
       int sweeps[kMaxSize];
       const Tape<Lane*> tape{work.memory + workspace_lanes(n), sweeps, 0};
-      solve_by_spectrum(work.reduced(), tape, scalars, units.root, p.peaks ? work.peaks() : nullptr);
+      for (int i = 0; i < n; ++i) work.lifts()[i] = unless_unseen(work.lifts()[i], work.variance()[i], scalars);
+      solve_by_spectrum(work.reduced(), tape, scalars, units.root, work.lifts(), p.peaks ? work.peaks() : nullptr);
     }
     reflect_back(work);
 

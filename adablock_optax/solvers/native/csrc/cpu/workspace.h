@@ -8,7 +8,7 @@ namespace adablock {
 // The resolvents that a kernel solves at once.
 inline constexpr int kTermsAtOnce = 3;
 
-ADABLOCK_INLINE constexpr int workspace_lanes(int n) { return triangle(n) + (7 + 2 * kTermsAtOnce) * n; }
+ADABLOCK_INLINE constexpr int workspace_lanes(int n) { return triangle(n) + (8 + 2 * kTermsAtOnce) * n; }
 
 template <class LaneType>
 struct Workspace {
@@ -30,8 +30,10 @@ struct Workspace {
   ADABLOCK_INLINE Reduced<Real, Lane, int, Lane*> reduced() const { return {size, array(3), array(4), vector()}; }
   // AMSGrad's largest eigenvalues so far, ascending.
   ADABLOCK_INLINE Lane* peaks() const { return array(5); }
+  // Each coordinate's factor, as in algorithm/lift.h.
+  ADABLOCK_INLINE Lane* lifts() const { return array(6); }
   // Consecutive arrays that any step may overwrite, 1 + 2 * kTermsAtOnce of them.
-  ADABLOCK_INLINE Lane* scratch(int k) const { return array(6 + k); }
+  ADABLOCK_INLINE Lane* scratch(int k) const { return array(7 + k); }
 
  private:
   ADABLOCK_INLINE Lane* array(int k) const { return memory + (triangle(size) + k * size); }

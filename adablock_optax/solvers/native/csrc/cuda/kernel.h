@@ -5,18 +5,19 @@
 
 #include "cuda/householder.h"
 // After the operations on a float lane.
+#include "algorithm/lift.h"
 #include "algorithm/resolvents.h"
 #include "algorithm/spectrum.h"
 
 namespace adablock {
 
-// Takes a member's rows and vector from the tile, in the block's units and padded with zeros.
+// Takes a member's rows and vector from the tile: lifted, in the block's units, and padded with zeros.
 // Sets `variance` to their entries of V's diagonal, and returns the unit of m.
 template <class Team>
 ADABLOCK_DEVICE float take_share(Tile<Team>& tile, int n, const Scalars<float>& scalars, Method method,
                                  Share<Team>& share, float (&variance)[Team::kRows]) {
   const int block = Team::block();
-  const float* const matrix = tile.matrix[block];
+  float* const matrix = tile.matrix[block];
   float trace = 0;
 #pragma unroll
   for (int r = 0; r < Team::kRows; ++r) {
@@ -24,16 +25,30 @@ ADABLOCK_DEVICE float take_share(Tile<Team>& tile, int n, const Scalars<float>& 
     variance[r] = i < n ? matrix[triangle(i) + i] : 0;
     trace += variance[r];
   }
-  const Units<float> units = choose_units(Team::total(trace), scalars, method);
+  trace = Team::total(trace);
+  const Units<float> units = choose_units(trace, scalars, method);
+  const Lifting<float, float> lifting(trace, scalars);
+
+  float lift[Team::kRows];
 #pragma unroll
   for (int r = 0; r < Team::kRows; ++r) {
     const int i = Team::coordinate(r);
-    share.vector[r] = i < n ? unless_unseen(tile.vector[block][i] / units.root, variance[r], scalars) : 0;
+    lift[r] = lifting.factor(variance[r]);
+    tile.lift[block][i] = unless_unseen(lift[r], variance[r], scalars);
     tile.diagonal[block][i] = tile.coupling[block][i] = 0;
+    share.vector[r] = i < n ? unless_unseen(tile.vector[block][i] * lift[r] / units.root, variance[r], scalars) : 0;
+    // Divided by what the loop below multiplies it by.
+    matrix[triangle(i) + i] = lifting.lifted(variance[r], lift[r]) / lift[r] / lift[r];
+  }
+  __syncwarp();
+
 #pragma unroll
-    for (int j = 0; j < Team::extent(n); ++j) {
-      const int place = j < i ? triangle(i) + j : triangle(j) + i;
-      share.rows[r][j] = i < n && j < n ? matrix[place] * units.of_matrix : 0;
+  for (int j = 0; j < Team::extent(n); ++j) {
+    const float column_lift = tile.lift[block][j];
+#pragma unroll
+    for (int r = 0; r < Team::kRows; ++r) {
+      const int i = Team::coordinate(r), place = j < i ? triangle(i) + j : triangle(j) + i;
+      share.rows[r][j] = i < n && j < n ? matrix[place] * lift[r] * column_lift * units.of_matrix : 0;
     }
   }
   __syncwarp();
@@ -87,7 +102,7 @@ ADABLOCK_DEVICE void solve_by_spectrum(Tile<Team>& tile, int n, const Scalars<fl
   if (block >= Team::kBlocks) return;
   const Reduced<float, float, int, float*> t{n, tile.diagonal[block], tile.coupling[block], tile.vector[block]};
   const Tape<Interleaved<Team::kBlocks>> tape{{tapes + blockIdx.x * tape_floats<Team>(n) + block}, tile.sweeps[block], 0};
-  solve_by_spectrum(t, tape, scalars, tile.unit[block], amsgrad ? tile.peaks[block] : nullptr);
+  solve_by_spectrum(t, tape, scalars, tile.unit[block], tile.lift[block], amsgrad ? tile.peaks[block] : nullptr);
 }
 
 template <class Team>

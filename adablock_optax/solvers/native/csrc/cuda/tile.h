@@ -21,6 +21,7 @@ struct Tile {
   };
   Vectors vector, peaks;
   Vectors diagonal, coupling;  // T.
+  Vectors lift;                // As in algorithm/lift.h, or 0 for a coordinate that has had no gradient.
   Vectors weight;              // Of each row's reflector.
   float unit[kBlocks];
 
