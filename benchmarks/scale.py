@@ -32,6 +32,7 @@ def compile_times() -> list[dict[str, Any]]:
         "optax.adam": optax.adam(1e-3),
         "adablock, native": ab.adablock(1e-3, solver="native"),
         "adablock, eigh": ab.adablock(1e-3, solver="eigh"),
+        "ada_fd": ab.ada_fd(1e-3),
     }
     seconds = {name: min(compile_seconds(tx) for _ in range(3)) for name, tx in optimizers.items()}
     return [

@@ -10,6 +10,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Idle BLAS threads spin, and starve the other workers.
     if not config.getoption("--as-users"):
         # Most of the suite's time is LLVM's. XLA's own passes still run.
         flags = "--xla_backend_optimization_level=0"

@@ -40,7 +40,7 @@ def problems(sizes, lifted):
         direction, moment = rng.normal(size=np.prod(shape)), np.zeros((np.prod(shape), slots))
         peaks, result, new_peaks = np.zeros((3, np.prod(shape)))
         for block in reference.runs(shape, size, 1):
-            matrix = reference.with_spectrum(rng, rng.uniform(0.05, 2, len(block)))
+            matrix = reference.with_spectrum(rng, rng.uniform(*((0.8, 1.25) if lifted else (0.05, 2)), len(block)))
             if lifted:  # One coordinate stays as it is, and the others become too small for float32's floor.
                 scales = np.where(np.arange(len(block)) == rng.integers(len(block)), 1, 1e-3)
                 matrix, direction[block] = matrix * np.outer(scales, scales), direction[block] * scales
@@ -50,7 +50,7 @@ def problems(sizes, lifted):
         header = np.array([*shape, size, slots, spectrum, amsgrad], np.int64)
         arrays = np.concatenate([[2, eps, *bounds], moment.ravel(), direction, *[peaks] * amsgrad])
         # Lifted eigenvalues lie around 30 times the floor, where the resolvents begin to round the floor's corner off.
-        tolerance = np.abs(result).max() * (1e-3 if spectrum else 0.06) if lifted else None
+        tolerance = np.abs(result).max() * (1e-3 if spectrum else 1e-2) if lifted else None
         cases.append((header, arrays, np.concatenate([result, *[new_peaks] * amsgrad]), tolerance))
     return cases
 

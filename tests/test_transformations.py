@@ -49,10 +49,18 @@ def test_strict_modes_under_jit_vmap_and_grad(name, solver):
     def total(gradient):
         return tx.update(gradient, tx.init(gradient), gradient)[0].sum()
 
-    with strict_modes(), jax.checking_leaks(), jax.enable_checks(True), jax.transfer_guard_host_to_device("disallow"):
+    with strict_modes(), jax.transfer_guard_host_to_device("disallow"):
         value, (same, slope) = jax.jit(lambda g: (jax.vmap(total)(g), jax.value_and_grad(total)(g[0])))(gradients)
     assert value[0] == pytest.approx(float(same), abs=1e-2)
     assert np.isfinite(slope).all()
+
+
+@pytest.mark.parametrize("name", ["adablock", "ada_fd"])
+def test_jaxs_own_checks_and_no_leaked_tracer(name):
+    tx = make(name)
+    with jax.checking_leaks(), jax.enable_checks(True):
+        updates = jax.eval_shape(jax.vmap(lambda g: tx.update(g, tx.init(g))[0]), jnp.ones((2, 4, 5)))
+    assert updates.shape == (2, 4, 5)
 
 
 def test_strict_modes_in_diagnostics():

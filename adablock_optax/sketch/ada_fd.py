@@ -63,8 +63,7 @@ class _Step:
     def _step(self, arrays: tuple[Any, ...], numbers: _Numbers) -> tuple[Any, ...]:
         gradient, param, sketch, total, anchor = arrays
         dual = self.rule == "dual averaging"
-        total = total + gradient if dual else None
-        slope = total if dual else gradient
+        slope = total + gradient if dual else gradient
         sketch, metric = directions.absorb(sketch, gradient, slope, numbers.delta, numbers.decay, self.compensate)
         if self.rule == "scale":
             return prox.solve(metric, gradient), sketch, None, None
@@ -73,7 +72,7 @@ class _Step:
         if not dual:
             return prox.step(metric, param, numbers.rate * gradient, *penalties), sketch, None, None
         anchor = jnp.where(numbers.steps == 1, param, anchor)
-        return anchor - param + prox.step(metric, anchor, numbers.rate * total, *penalties), sketch, total, anchor
+        return anchor - param + prox.step(metric, anchor, numbers.rate * slope, *penalties), sketch, slope, anchor
 
 
 def _unless_zero(name: str, penalty: Scalar) -> Scalar | None:
