@@ -10,6 +10,9 @@ from adablock_optax.aliases.other_moments import (
     block_rmsprop,
 )
 from adablock_optax.aliases.randomized import radablock, radablock_clip, radablockw
+from adablock_optax.axes.muon import muon_dimension_numbers
+from adablock_optax.axes.roles import Axes, Elementwise, Lookup, Matrix, Unclear
+from adablock_optax.axes.trace import trace_axes
 from adablock_optax.inspection import diagnostics
 from adablock_optax.partitions.choosers import Chooser, by_path, fan_in, paper_partition
 from adablock_optax.partitions.describe import Description, describe
@@ -28,20 +31,25 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AdaFDState",
+    "Axes",
     "BlockMomentsState",
     "Blocks",
     "Chooser",
     "ClipSpectrumState",
     "Description",
     "Diagonal",
+    "Elementwise",
     "Full",
     "Groups",
+    "Lookup",
+    "Matrix",
     "Operands",
     "PreconditionState",
     "RandomLayerMaskState",
     "Rule",
     "Scalars",
     "Solver",
+    "Unclear",
     "ada_fd",
     "ada_fd_dual_averaging",
     "adablock",
@@ -60,6 +68,7 @@ __all__ = [
     "diagnostics",
     "fan_in",
     "from_adam",
+    "muon_dimension_numbers",
     "paper_partition",
     "precondition",
     "radablock",
@@ -69,4 +78,5 @@ __all__ = [
     "scale_by_ada_fd",
     "scale_by_adablock",
     "solver_in_use",
+    "trace_axes",
 ]

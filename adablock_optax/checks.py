@@ -2,6 +2,8 @@
 
 import math
 import numbers
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,6 +16,18 @@ Scalar = float | jax.Array
 def is_traced(value: Any) -> bool:
     """Whether the value is unknown until the compiled function runs."""
     return isinstance(value, jax.core.Tracer)
+
+
+def warn_once() -> Callable[[str | None], None]:
+    """A function that gives each warning once, for an optimizer whose `init` is often traced and then run."""
+    given: set[str] = set()
+
+    def warn(message: str | None) -> None:
+        if message and message not in given:
+            warnings.warn(message, stacklevel=2)
+            given.add(message)
+
+    return warn
 
 
 def static_int(name: str, value: Any, minimum: float = -math.inf) -> int:

@@ -1,15 +1,17 @@
 """A view inside the optimizer's state."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
-from adablock_optax import checks, states, trees
+from adablock_optax import checks, sharding, states, trees
 from adablock_optax.arithmetic import nan_unless, ratio
+from adablock_optax.axes.roles import Axes, Role
 from adablock_optax.checks import Scalar
 from adablock_optax.partitions import resolve
 from adablock_optax.partitions.fingerprint import Fingerprint
@@ -26,23 +28,25 @@ from adablock_optax.stages.precondition import PreconditionState
 Report = Iterator[tuple[trees.Path, dict[str, jax.Array]]]
 
 
-def _compare(ours: jax.Array, adams: jax.Array) -> dict[str, jax.Array]:
-    unit = jnp.abs(adams).max()
-    lengths = [jnp.sqrt(jnp.square(ratio(x, unit)).sum()) * unit for x in (ours, adams)]
-    chord = jnp.sqrt(jnp.square(ratio(ours, lengths[0]) - ratio(adams, lengths[1])).sum())
+def _compare(ours: jax.Array, adams: jax.Array, within: tuple[int, ...]) -> dict[str, jax.Array]:
+    def length(x: jax.Array) -> jax.Array:
+        return jnp.sqrt(jnp.square(x).sum(within, keepdims=True))
+
+    unit = jnp.abs(adams).max(within, keepdims=True)
+    lengths = [length(ratio(x, unit)) * unit for x in (ours, adams)]
+    chord = length(ratio(ours, lengths[0]) - ratio(adams, lengths[1]))
     return {"angle_to_adam": jnp.degrees(2 * jnp.arcsin(jnp.minimum(chord / 2, 1))), "rms_over_adam": ratio(*lengths)}
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _block_leaf(layout: Layout, momentum: bool, operands: Operands, scalars: Scalars) -> dict[str, jax.Array]:
-    scalars = jax.tree.map(lambda x: jnp.asarray(x, operands.moment.dtype), scalars)
-    found = layout.apply(measures.measure, operands, scalars)
+def _summary(found: measures.Measures, adams: jax.Array | None, stack: tuple[int, ...]) -> dict[str, jax.Array]:
+    """Each figure, as an array over the `stack` axes. With none of those, it is a scalar for the whole leaf."""
+    within = tuple(axis for axis in range(found.counted.ndim) if axis not in stack)
 
     def total(values: jax.Array) -> jax.Array:
-        return jnp.where(found.counted > 0, values, 0).sum()
+        return jnp.where(found.counted > 0, values, 0).sum(within, keepdims=True)
 
     def mean(values: jax.Array) -> jax.Array:
-        return ratio(total(values), found.counted.sum())
+        return ratio(total(values), total(found.counted))
 
     report = {
         "log_det": total(found.log_eigenvalue),
@@ -52,11 +56,30 @@ def _block_leaf(layout: Layout, momentum: bool, operands: Operands, scalars: Sca
         "floored": mean(found.floored),
         "clipped": mean(found.clipped),
     }
-    adams, _ = diagonal.solve(operands._replace(peaks=None), scalars._replace(bounds=None))
-    return report | _compare(found.update, adams) if momentum else report
+    if adams is not None:
+        report |= _compare(found.update, adams, within)
+    return {name: value.squeeze(within) for name, value in report.items()}
 
 
-def _block_report(state: BlockMomentsState, later: list[Any], partition: resolve.Partition, eps: Scalar) -> Report:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _block_leaf(
+    layout: Layout, momentum: bool, stack: tuple[int, ...], operands: Operands, scalars: Scalars
+) -> dict[tuple[int, ...], dict[str, jax.Array]]:
+    """The figures by layer: the whole leaf's under `()`, and each layer's under its index in the stack."""
+    scalars = jax.tree.map(lambda x: jnp.asarray(x, operands.moment.dtype), scalars)
+    found = layout.apply(measures.measure, operands, scalars)
+    adams = diagonal.solve(operands._replace(peaks=None), scalars._replace(bounds=None))[0] if momentum else None
+    reports = {(): _summary(found, adams, ())}
+    if stack:
+        layers = sharding.replicated(_summary(found, adams, stack))
+        for index in np.ndindex(*(layout.shape[axis] for axis in stack)):
+            reports[index] = {name: values[index] for name, values in layers.items()}
+    return reports
+
+
+def _block_report(
+    state: BlockMomentsState, later: list[Any], partition: resolve.Partition, eps: Scalar, stacks: Axes | None
+) -> Report:
     bounds = peaks = None
     for stage in later:
         if isinstance(stage, PreconditionState):
@@ -68,12 +91,14 @@ def _block_report(state: BlockMomentsState, later: list[Any], partition: resolve
     valid = matches_state(Fingerprint.of(partition, leaves), leaves, state)
     scalars = Scalars(states.unboxed(state.nu_scale), eps, bounds)  # type: ignore[arg-type]
     columns = (jax.tree.leaves(tree) or [None] * len(leaves) for tree in (state.mu, state.nu, peaks))
-    for leaf, mu, nu, peak in zip(leaves, *columns, strict=True):
+    for (path, _, layout), mu, nu, peak in zip(leaves, *columns, strict=True):
         if nu.size:
             operands = jax.tree.map(trees.widened, Operands(nu[..., 0] if mu is None else mu, nu, peak))
             operands = operands._replace(direction=operands.direction.astype(operands.moment.dtype))
-            report = _block_leaf(leaf.layout, mu is not None, operands, scalars)
-            yield leaf.path, {name: nan_unless(valid, value) for name, value in report.items()}
+            named = () if stacks is None else stacks.role_of(path, layout.shape).stack
+            stack = tuple(sorted(axis % len(layout.shape) for axis in named))
+            for index, report in _block_leaf(layout, mu is not None, stack, operands, scalars).items():
+                yield (*path, *map(str, index)), {name: nan_unless(valid, value) for name, value in report.items()}
 
 
 def _sketch_report(state: AdaFDState) -> Report:
@@ -91,6 +116,8 @@ def diagnostics(
     block_size: int | None = None,
     partition: resolve.Partition = None,
     eps: Scalar = 1e-8,
+    axes: Mapping[str, Role] | None = None,
+    by_layer: bool = False,
 ) -> dict[str, jax.Array]:
     """Measures each leaf's state. Returns scalars under keys like `Dense_0/kernel/condition`, ready for a logger.
 
@@ -117,6 +144,9 @@ def diagnostics(
         partition: As given to the optimizer. The wrong one raises, or under jit gives NaN. If the state holds
             several block optimizers with different partitions, pass each one's part of it in turn.
         eps: As given to the optimizer.
+        axes: As given to `adablock_muon`. Beside a `partition`, they only say which axes are stacks.
+        by_layer: Whether to also report each layer or expert of a stack, under keys like `layers/kernel/3/condition`.
+            It needs axes, here or in `partition=fan_in(axes=...)`. ADA-FD has one sketch for a whole stack.
 
     Example:
         >>> tx, gradient = ab.adablock(0.1), {"kernel": jnp.ones((4, 2))}
@@ -124,7 +154,9 @@ def diagnostics(
         >>> print(ab.diagnostics(state)["kernel/floored"])  # One gradient gives each block of 4 one direction.
         0.75
     """
-    partition = resolve.partition_from(block_size, partition)
+    partition, axes = resolve.partition_and_axes(block_size, partition, axes)
+    if by_layer and axes is None:
+        raise ValueError("`by_layer` needs `axes`, which say where the layers are. See trace_axes.")
     checks.at_least("eps", eps, 0)
     found = [
         node for _, node in states.find(opt_state, BlockMomentsState, ClipSpectrumState, PreconditionState, AdaFDState)
@@ -135,7 +167,7 @@ def diagnostics(
     for index, state in enumerate(found):
         report: Report = iter(())
         if isinstance(state, BlockMomentsState):
-            report = _block_report(state, found[index + 1 :], partition, eps)
+            report = _block_report(state, found[index + 1 :], partition, eps, axes if by_layer else None)
         elif isinstance(state, AdaFDState):
             report = _sketch_report(state)
         for path, values in report:

@@ -87,6 +87,16 @@ def with_auto_axes(function: Local, arrays: Any, scalars: Any) -> Any:
         return jax.sharding.auto_axes(function, axes=first.mesh.explicit_axes, out_sharding=first.spec)(arrays, scalars)
 
 
+def replicated(tree: Any) -> Any:
+    """Small arrays, whole on every device of an Explicit mesh, where one entry of a sharded axis cannot be indexed."""
+
+    def whole(array: jax.Array) -> jax.Array:
+        mesh = jax.typeof(array).sharding.mesh
+        return jax.sharding.reshard(array, NamedSharding(mesh, PartitionSpec())) if mesh.explicit_axes else array
+
+    return jax.tree.map(whole, tree)
+
+
 def auto_devices(array: jax.Array) -> int:
     """Among how many devices the compiler may still split the array."""
     mesh = jax.typeof(array).sharding.mesh

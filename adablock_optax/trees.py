@@ -1,6 +1,6 @@
 """Names and types of the leaves of a parameter tree."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -20,6 +20,11 @@ def path_of(keys: jax.tree_util.KeyPath) -> Path:
 def name_of(path: Path) -> str:
     """A path as users write it: `layers/0/kernel`."""
     return "/".join(path) or "<root>"
+
+
+def listed(remarks: Sequence[str], most: int = 12) -> str:
+    """Remarks about leaves, for one message. A large model's are cut short."""
+    return "; ".join([*remarks[:most], *[f"and {len(remarks) - most} more"] * (len(remarks) > most)])
 
 
 def shape_of(leaf: Any) -> tuple[int, ...]:

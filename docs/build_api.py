@@ -12,8 +12,10 @@ SECTIONS = {
     "Optimizers": ("aliases", "sketch"),
     "Stages": ("stages",),
     "Partitions": ("partitions",),
+    "Axes": ("axes",),
     "Tools": ("inspection", "switching", "solvers"),
 }
+CALLED = {"Axes": ("to_json", "from_json")}
 
 
 def signature(name: str, thing: Any) -> str:
@@ -33,7 +35,18 @@ def markdown(docstring: str) -> str:
             return re.sub(r"^(\w+):", r"- `\1`:", body, flags=re.M) + "\n"
         return f"{title}: {body}\n"
 
-    return re.sub(r"^(Args|Attributes|Example|References?):\n((?:    .*\n?)+)", section, docstring, flags=re.M).strip()
+    return re.sub(
+        r"^(Args|Attributes|Returns|Example|References?):\n((?:    .*\n?)+)", section, docstring, flags=re.M
+    ).strip()
+
+
+def methods(name: str, thing: Any) -> list[str]:
+    """The methods that a subclass of ours must write, and those that users call on a value."""
+    parts = []
+    for method in [*sorted(getattr(thing, "__abstractmethods__", ())), *CALLED.get(name, ())]:
+        function = getattr(thing, method)
+        parts += [f"```python\n{signature(f'{name}.{method}', function)}\n```", markdown(inspect.getdoc(function))]
+    return parts
 
 
 def page() -> str:
@@ -45,7 +58,7 @@ def page() -> str:
         for name, thing in things.items():
             if thing.__module__.split(".")[1] in packages:
                 call = [] if inspect.isabstract(thing) else [f"```python\n{signature(name, thing)}\n```"]
-                parts += [f"### {name}", *call, markdown(inspect.cleandoc(thing.__doc__))]
+                parts += [f"### {name}", *call, markdown(inspect.cleandoc(thing.__doc__)), *methods(name, thing)]
     return "\n\n".join(parts) + "\n"
 
 

@@ -1,6 +1,7 @@
 """AdaBlock followed by Muon's orthogonalization."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -9,45 +10,52 @@ from optax.contrib import MuonDimensionNumbers
 
 from adablock_optax import checks, sharding, trees
 from adablock_optax.aliases.parts import adam_moments, decay_weights
+from adablock_optax.axes import muon
+from adablock_optax.axes.roles import Role
 from adablock_optax.checks import Scalar
-from adablock_optax.partitions.resolve import Partition
+from adablock_optax.partitions import doubts
+from adablock_optax.partitions.resolve import Partition, partition_and_axes
 from adablock_optax.scopes import named_stage
 from adablock_optax.solvers.dispatch import SolverName
 from adablock_optax.stages.precondition import precondition
 
 
-def _orthogonal(keys: jax.tree_util.KeyPath, update: jax.Array, axes: MuonDimensionNumbers, rms: Scalar) -> jax.Array:
-    sides = [jax.tree.leaves(side) for side in (axes.reduction_axis, axes.output_axis)]
-    if not all(-update.ndim <= axis < update.ndim for side in sides for axis in side):
-        name = trees.name_of(trees.path_of(keys))
-        raise ValueError(f"`muon_weight_dimension_numbers` gives {axes} to '{name}', of shape {update.shape}.")
-    if update.size == 0:
+def _orthogonal(update: jax.Array, numbers: MuonDimensionNumbers | None, rms: Scalar) -> jax.Array:
+    if numbers is None or update.size == 0:
         return update
     # With no momentum, Optax's stage only orthogonalizes, and its state need not be kept.
-    muon = optax.contrib.scale_by_muon(beta=0.0, nesterov=False, weight_dimension_numbers=axes)
+    stage = optax.contrib.scale_by_muon(beta=0.0, nesterov=False, weight_dimension_numbers=numbers)
     wide = update.astype(trees.state_dtype(update.dtype))
-    longest = max(math.prod(update.shape[axis] for axis in side) for side in sides)
-    unit = sharding.with_auto_axes(lambda x, _: muon.update(x, muon.init(x))[0], wide, ())
+    longest = max(math.prod(update.shape[axis] for axis in jax.tree.leaves(side)) for side in numbers)
+    unit = sharding.with_auto_axes(lambda x, _: stage.update(x, stage.init(x))[0], wide, ())
     return (rms * math.sqrt(longest) * unit).astype(update.dtype)
 
 
+def _passed_over_stacks(params: optax.Params) -> str | None:
+    """The warning for stacked kernels, which the default of rank 2 misses."""
+    shapes = {trees.path_of(keys): trees.shape_of(leaf) for keys, leaf in jax.tree.leaves_with_path(params)}
+    stacks = [f"'{trees.name_of(path)}'" for path in shapes if doubts.is_stack_of_matrices(path, shapes)]
+    if not stacks:
+        return None
+    return (
+        f"adablock_muon orthogonalizes only leaves of rank 2, and passes over what look like stacked kernels: "
+        f"{trees.listed(stacks)}. To find every matrix, give it axes=ab.trace_axes(loss, params, batch)."
+    )
+
+
 def _orthogonalize(dimension_numbers: Any, rms: Scalar) -> optax.GradientTransformation:
-    def subtree(prefix: jax.tree_util.KeyPath, axes: MuonDimensionNumbers | None, updates: Any) -> Any:
-        if axes is None:
-            return updates
-        if not isinstance(axes, MuonDimensionNumbers):
-            raise TypeError(f"`muon_weight_dimension_numbers` must hold MuonDimensionNumbers or None, got {axes!r}.")
-        return jax.tree.map_with_path(lambda keys, x: _orthogonal(prefix + keys, x, axes, rms), updates)
+    warn = checks.warn_once()
 
-    def update(updates: optax.Updates, params: optax.Params | None) -> optax.Updates:
-        specs = dimension_numbers(updates) if callable(dimension_numbers) else dimension_numbers
+    def init(params: optax.Params) -> optax.EmptyState:
         if dimension_numbers is None:
-            specs = jax.tree.map(lambda x: MuonDimensionNumbers() if x.ndim == 2 else None, updates)
-        return jax.tree.map_with_path(
-            subtree, specs, updates, is_leaf=lambda x: x is None or isinstance(x, MuonDimensionNumbers)
-        )
+            warn(_passed_over_stacks(params))
+        return optax.EmptyState()
 
-    return named_stage("orthogonalize", *optax.stateless(update))
+    def update(updates: optax.Updates, state: optax.EmptyState, params: optax.Params | None) -> tuple[Any, Any]:
+        numbers = iter(muon.numbers_by_leaf(dimension_numbers, updates))
+        return jax.tree.map(lambda x: _orthogonal(x, next(numbers), rms), updates), state
+
+    return named_stage("orthogonalize", init, update)
 
 
 def adablock_muon(
@@ -58,6 +66,7 @@ def adablock_muon(
     *,
     weight_decay: optax.ScalarOrSchedule = 0.0,
     mask: Any = None,
+    axes: Mapping[str, Role] | None = None,
     muon_weight_dimension_numbers: Any = None,
     consistent_rms: Scalar = 0.2,
     block_size: int | None = None,
@@ -72,10 +81,12 @@ def adablock_muon(
     It keeps no more state than `adablock`. Leaves that are not orthogonalized take AdaBlock's update as it is.
 
     Args:
+        axes: From `trace_axes`. Blocks then run along each matrix's inputs, and every matrix but the output layer is
+            orthogonalized. `partition` overrides the first, and `muon_weight_dimension_numbers` the second.
         muon_weight_dimension_numbers: As in `optax.contrib.muon`: a pytree prefix of `MuonDimensionNumbers`, with
-            None for leaves to pass over, or a function from the updates to one. By default, every leaf of rank 2.
-            It is usual to pass over embeddings and the output layer. A function needs `static_args` under
-            `optax.inject_hyperparams`.
+            None for leaves to pass over, or a function from the updates to one. Without it or `axes`, every
+            leaf of rank 2. It is usual to pass over embeddings and the output layer. A function needs `static_args`
+            under `optax.inject_hyperparams`.
         consistent_rms: The root mean square of an orthogonalized update. At 0.2, AdamW's rates roughly carry over.
 
     Example:
@@ -83,8 +94,11 @@ def adablock_muon(
         >>> tx = ab.adablock_muon(1e-2, block_size=32, muon_weight_dimension_numbers=matrices)
     """
     checks.positive("consistent_rms", consistent_rms)
+    partition, axes = partition_and_axes(block_size, partition, axes)
+    if muon_weight_dimension_numbers is None and axes is not None:
+        muon_weight_dimension_numbers = muon.muon_dimension_numbers(axes)
     return optax.chain(
-        adam_moments(b1, b2, block_size, partition, nesterov, bias_correction, mu_dtype),
+        adam_moments(b1, b2, None, partition, nesterov, bias_correction, mu_dtype),
         precondition(eps, solver=solver),
         _orthogonalize(muon_weight_dimension_numbers, consistent_rms),
         decay_weights(weight_decay, mask),

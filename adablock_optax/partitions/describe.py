@@ -3,12 +3,16 @@
 import dataclasses
 import html
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
+from optax.contrib import MuonDimensionNumbers
 
 from adablock_optax import trees
-from adablock_optax.partitions.resolve import Partition, partition_from, resolve_and_review
+from adablock_optax.axes.muon import muon_dimension_numbers, numbers_by_leaf
+from adablock_optax.axes.roles import Role
+from adablock_optax.partitions.resolve import Partition, partition_and_axes, remarks, resolve_and_review
 from adablock_optax.partitions.rules import Rule
 
 
@@ -26,9 +30,17 @@ class Row(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Description:
-    """What `describe` returns. It prints as a table, in a terminal or a notebook."""
+    """What `describe` returns. It prints as a table, in a terminal or a notebook.
+
+    Attributes:
+        rows: One for each leaf, with `path`, `shape`, `rule`, `block_size`, `blocks`, `state_bytes` and `adam_bytes`.
+        notes: By path, why a leaf's rule is a doubtful guess, or why `trace_axes` found no role for it.
+        orthogonalized: By path, the `MuonDimensionNumbers` of each leaf that is. None unless `muon` was given.
+    """
 
     rows: tuple[Row, ...]
+    notes: Mapping[str, str] = dataclasses.field(default_factory=dict, hash=False)
+    orthogonalized: Mapping[str, MuonDimensionNumbers] | None = dataclasses.field(default=None, hash=False)
 
     @property
     def state_bytes(self) -> int:
@@ -42,7 +54,18 @@ class Description:
 
     def _cells(self) -> list[list[str]]:
         body = [[*map(str, row[:4]), f"{row.blocks:,}", f"{row.state_bytes:,}"] for row in self.rows]
-        return [["leaf", "shape", "rule", "size", "blocks", "state bytes"], *body]
+        cells = [["leaf", "shape", "rule", "size", "blocks", "state bytes"], *body]
+
+        def add_column(title: str, by_path: Mapping[str, str]) -> None:
+            for line, cell in zip(cells, [title, *(by_path.get(row.path, "") for row in self.rows)], strict=True):
+                line.append(cell)
+
+        if self.orthogonalized is not None:
+            sides = {path: map(jax.tree.leaves, numbers) for path, numbers in self.orthogonalized.items()}
+            add_column("orthogonalized", {path: " to ".join(map(str, both)) for path, both in sides.items()})
+        if self.notes:
+            add_column("note", self.notes)
+        return cells
 
     def _total(self) -> str:
         ratio = self.state_bytes / self.adam_bytes if self.adam_bytes else 1
@@ -51,7 +74,8 @@ class Description:
     def __repr__(self) -> str:
         cells = self._cells()
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        lines = ["  ".join(f"{c:{a}{w}}" for c, a, w in zip(row, "<<<>>>", widths, strict=True)) for row in cells]
+        formats = [f"{side}{width}" for side, width in zip("<<<>>><<", widths, strict=False)]
+        lines = ["  ".join(map(format, row, formats)).rstrip() for row in cells]
         return "\n".join([*lines, self._total()])
 
     def _repr_html_(self) -> str:
@@ -63,13 +87,25 @@ class Description:
         return f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table><p>{html.escape(self._total())}</p>"
 
 
-def describe(params: Any, partition: Partition = None, *, block_size: int | None = None) -> Description:
+def describe(
+    params: Any,
+    partition: Partition = None,
+    *,
+    block_size: int | None = None,
+    axes: Mapping[str, Role] | None = None,
+    muon: Any = False,
+) -> Description:
     """Shows each leaf's rule, blocks and state size, with the total against Adam's.
+
+    A note marks each rule that is a doubtful guess, and each leaf that `trace_axes` could not follow.
 
     Args:
         params: The parameters, or their shapes from `jax.eval_shape`.
         partition: As given to the optimizer.
         block_size: As given to the optimizer.
+        axes: As given to `adablock_muon`.
+        muon: True adds a column with the input and output axes of each leaf that `adablock_muon` orthogonalizes. If
+            that has `muon_weight_dimension_numbers`, pass them here instead.
 
     Example:
         >>> ab.describe({"kernel": jnp.zeros((100, 10)), "bias": jnp.zeros(10)}, ab.fan_in(16))
@@ -78,10 +114,17 @@ def describe(params: Any, partition: Partition = None, *, block_size: int | None
         kernel  (100, 10)  Blocks(size=16, axis=-2)    16      70       40,000
         State: 40,080 bytes, 5.0 times Adam's 8,080.
     """
-    leaves = resolve_and_review(partition_from(block_size, partition), params)
+    partition, axes = partition_and_axes(block_size, partition, axes)
+    leaves = resolve_and_review(partition, params)
     rows = []
     for (path, rule, layout), array in zip(leaves, jax.tree.leaves(params), strict=True):
         dtype, weights = trees.float_dtype(path, array), math.prod(layout.shape)
         sizes = weights * (layout.slots + 1) * trees.state_dtype(dtype).itemsize, weights * 2 * dtype.itemsize
         rows.append(Row(trees.name_of(path), layout.shape, rule, layout.size, layout.count, *sizes))
-    return Description(tuple(rows))
+    notes = {path: "guess: " * is_guess + text for path, (text, is_guess) in remarks(partition, leaves).items()}
+    if muon is False:
+        return Description(tuple(rows), notes)
+    if muon is True:
+        muon = None if axes is None else muon_dimension_numbers(axes)
+    matrices = zip(rows, numbers_by_leaf(muon, params), strict=True)
+    return Description(tuple(rows), notes, {row.path: numbers for row, numbers in matrices if numbers is not None})

@@ -9,7 +9,7 @@ It has 24 bits, so that it survives a cast to float32, and 0 matches anything, s
 | 0 to 3 | The number of leaves modulo 14, plus 1 | |
 
 Either hash is enough, with one exception. A pytree of several different rules could have had them swapped among its
-leaves, so its second hash counts only if the number of leaves has changed.
+leaves, and `axes` could have been amended. For those, the second hash counts only if the number of leaves has changed.
 """
 
 import dataclasses
@@ -22,9 +22,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from adablock_optax.axes.roles import Axes
 from adablock_optax.partitions.resolve import Leaf, Partition
 
 _HASH = 2**10 - 1
+_ANY_AXES = "<axes>"
+"""Stands for every `Axes`, which changes whenever a layer is added."""
 
 
 def _crc(parts: Sequence[str]) -> int:
@@ -38,6 +41,8 @@ def _spelled(value: Any, unknown: str) -> str:
         return type(value).__name__ + _spelled(fields, unknown)
     if isinstance(value, tuple):
         return f"({','.join(_spelled(item, unknown) for item in value)})"
+    if isinstance(value, Axes):
+        return _ANY_AXES
     if isinstance(value, re.Pattern):
         return value.pattern
     return str(value) if value is None or isinstance(value, int | float | str) else unknown
@@ -48,7 +53,7 @@ class Fingerprint:
     """The fields for one model and partition.
 
     Attributes:
-        swappable: Whether the partition is a pytree of several different rules or choosers.
+        swappable: Whether the partition is a pytree of several different rules or choosers, or holds `axes`.
         version_1: The whole 32-bit fingerprint that format version 1 gave them.
     """
 
@@ -63,7 +68,8 @@ class Fingerprint:
         """From the `partition` argument, and the leaves that it resolved to."""
         version_1 = _crc(["version 1", *(leaf.layout.signature for leaf in leaves)])
         choices = sorted({_spelled(choice, str(version_1)) for choice in jax.tree.leaves(partition)})
-        return cls(version_1 & _HASH, _crc(choices) & _HASH, len(leaves) % 14 + 1, len(choices) > 1, version_1)
+        swappable = len(choices) > 1 or any(_ANY_AXES in choice for choice in choices)
+        return cls(version_1 & _HASH, _crc(choices) & _HASH, len(leaves) % 14 + 1, swappable, version_1)
 
     @property
     def value(self) -> np.uint32:

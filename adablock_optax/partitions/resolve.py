@@ -1,16 +1,26 @@
 """From the `partition` argument and a tree to each leaf's layout."""
 
 import warnings
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import optax
 
 from adablock_optax import checks
-from adablock_optax.partitions.choosers import Chooser, fan_in, rule_for
+from adablock_optax.axes.roles import Axes, Role
+from adablock_optax.partitions.choosers import (
+    DEFAULT_BLOCK_SIZE,
+    Chooser,
+    Remark,
+    TracedFanIn,
+    fan_in,
+    remark_on,
+    rule_for,
+)
 from adablock_optax.partitions.layouts import Layout
 from adablock_optax.partitions.rules import Rule
-from adablock_optax.trees import Path, name_of, path_of, shape_of
+from adablock_optax.trees import Path, listed, name_of, path_of, shape_of
 
 Partition = Any
 """A rule, a chooser, or a pytree prefix of the parameters that has those as leaves."""
@@ -35,6 +45,16 @@ def partition_from(block_size: int | None, partition: Partition) -> Partition:
     return fan_in(checks.static_int("block_size", block_size, 1))
 
 
+def partition_and_axes(
+    block_size: int | None, partition: Partition, axes: Mapping[str, Role] | None
+) -> tuple[Partition, Axes | None]:
+    """The same where there is also an `axes` argument. Axes are given once: either there, or to `fan_in`."""
+    resolved = partition_from(block_size, partition)
+    if axes is None:
+        return resolved, resolved.axes if isinstance(resolved, TracedFanIn) else None
+    return fan_in(block_size or DEFAULT_BLOCK_SIZE, axes=axes) if partition is None else partition, Axes(axes)
+
+
 def _choices(partition: Partition) -> dict[Path, Rule | Chooser]:
     """The partition's leaves by path, so that dicts can describe any kind of tree."""
     choices = {path_of(keys): choice for keys, choice in jax.tree.leaves_with_path(partition)}
@@ -48,12 +68,16 @@ def _choices(partition: Partition) -> dict[Path, Rule | Chooser]:
     return choices
 
 
-def _resolve_leaf(choices: dict[Path, Rule | Chooser], path: Path, shape: tuple[int, ...]) -> Leaf:
+def _choice_at(choices: dict[Path, Rule | Chooser], path: Path) -> Rule | Chooser:
     choice = next((choices[path[:n]] for n in range(len(path) + 1) if path[:n] in choices), None)
     if choice is None:
         known = ", ".join(map(name_of, choices)) or "nothing"
         raise ValueError(f"`partition` has no rule for leaf '{name_of(path)}'. It covers: {known}.")
-    rule = rule_for(choice, path, shape)
+    return choice
+
+
+def _resolve_leaf(choices: dict[Path, Rule | Chooser], path: Path, shape: tuple[int, ...]) -> Leaf:
+    rule = rule_for(_choice_at(choices, path), path, shape)
     try:
         layout = rule.layout(shape)
         if layout.size > MAX_BLOCK_SIZE:
@@ -93,3 +117,22 @@ def resolve_and_review(partition: Partition, params: Any) -> list[Leaf]:
             stacklevel=2,
         )
     return leaves
+
+
+def remarks(partition: Partition, leaves: list[Leaf]) -> dict[str, Remark]:
+    """What there is to say of the leaves' rules, by path."""
+    choices = _choices(partition)
+    found = {name_of(path): remark_on(_choice_at(choices, path), path, layout.shape) for path, _, layout in leaves}
+    return {name: remark for name, remark in found.items() if remark}
+
+
+def doubtful_guesses(partition: Partition, leaves: list[Leaf]) -> str | None:
+    """The warning for blocks whose axis was guessed on weak grounds, if there are any."""
+    doubts = [f"'{name}' {remark.text}" for name, remark in remarks(partition, leaves).items() if remark.is_guess]
+    if not doubts:
+        return None
+    return (
+        f"The blocks of some leaves are guessed from their names, and may lie along the wrong axis: {listed(doubts)}. "
+        "To read the axes from the model, use axes = ab.trace_axes(loss, params, batch) and "
+        "partition=ab.fan_in(axes=axes). A run in progress changes over with ab.migrate."
+    )

@@ -109,12 +109,14 @@ def block_moments(
     if mu_dtype is not None:
         checks.float_dtype("mu_dtype", mu_dtype)
     b1, b2 = (None if rate is None else widened(rate) for rate in (b1, b2))
+    warn = checks.warn_once()
 
     def correction(rate: Scalar | None, count: jax.Array) -> jax.Array:
         return 1 / (1 - rate**count) if bias_correction and rate is not None else jnp.array(1.0)
 
     def init(params: optax.Params) -> BlockMomentsState:
         leaves = resolve.resolve_and_review(partition, params)
+        warn(resolve.doubtful_guesses(partition, leaves))
         zeros, layouts = trees.zeros_like(params), (leaf.layout for leaf in leaves)
         return BlockMomentsState(
             count=jnp.zeros((), jnp.int32),

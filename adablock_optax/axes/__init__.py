@@ -1,0 +1,1 @@
+"""What each axis of each leaf does, read from a model's forward pass."""
