@@ -69,7 +69,7 @@ def _block_leaf(
     scalars = jax.tree.map(lambda x: jnp.asarray(x, operands.moment.dtype), scalars)
     found = layout.apply(measures.measure, operands, scalars)
     adams = diagonal.solve(operands._replace(peaks=None), scalars._replace(bounds=None))[0] if momentum else None
-    reports = {(): _summary(found, adams, ())}
+    reports: dict[tuple[int, ...], dict[str, jax.Array]] = {(): _summary(found, adams, ())}
     if stack:
         layers = sharding.replicated(_summary(found, adams, stack))
         for index in np.ndindex(*(layout.shape[axis] for axis in stack)):
