@@ -23,9 +23,10 @@ from adablock_optax.solvers.interface import Solver
 from adablock_optax.solvers.problem import Operands, Scalars
 from adablock_optax.stages.clip import ClipSpectrumState, clip_spectrum
 from adablock_optax.stages.mask import RandomLayerMaskState, random_layer_mask
-from adablock_optax.stages.moments import BlockMomentsState, block_moments
+from adablock_optax.stages.moment_states import BlockMomentsState, CodedMomentsState
+from adablock_optax.stages.moments import block_moments
 from adablock_optax.stages.precondition import PreconditionState, precondition
-from adablock_optax.switching import from_adam
+from adablock_optax.switching import from_adam, migrate, to_adam
 
 __version__ = "0.1.0"
 
@@ -36,6 +37,7 @@ __all__ = [
     "Blocks",
     "Chooser",
     "ClipSpectrumState",
+    "CodedMomentsState",
     "Description",
     "Diagonal",
     "Elementwise",
@@ -68,6 +70,7 @@ __all__ = [
     "diagnostics",
     "fan_in",
     "from_adam",
+    "migrate",
     "muon_dimension_numbers",
     "paper_partition",
     "precondition",
@@ -78,5 +81,6 @@ __all__ = [
     "scale_by_ada_fd",
     "scale_by_adablock",
     "solver_in_use",
+    "to_adam",
     "trace_axes",
 ]

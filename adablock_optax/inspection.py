@@ -14,15 +14,15 @@ from adablock_optax.arithmetic import nan_unless, ratio
 from adablock_optax.axes.roles import Axes, Role
 from adablock_optax.checks import Scalar
 from adablock_optax.partitions import resolve
-from adablock_optax.partitions.fingerprint import Fingerprint
 from adablock_optax.partitions.layouts import Layout
 from adablock_optax.scopes import standard_promotion
 from adablock_optax.sketch.ada_fd import AdaFDState
 from adablock_optax.sketch.directions import escaped_root
-from adablock_optax.solvers import diagonal, measures
+from adablock_optax.solvers import diagonal, measures, problem
 from adablock_optax.solvers.problem import Operands, Scalars
+from adablock_optax.stages import moment_states
 from adablock_optax.stages.clip import ClipSpectrumState, narrowed
-from adablock_optax.stages.moments import BlockMomentsState, matches_state
+from adablock_optax.stages.moment_states import MOMENTS_STATES, MomentsState
 from adablock_optax.stages.precondition import PreconditionState
 
 Report = Iterator[tuple[trees.Path, dict[str, jax.Array]]]
@@ -66,7 +66,7 @@ def _block_leaf(
     layout: Layout, momentum: bool, stack: tuple[int, ...], operands: Operands, scalars: Scalars
 ) -> dict[tuple[int, ...], dict[str, jax.Array]]:
     """The figures by layer: the whole leaf's under `()`, and each layer's under its index in the stack."""
-    scalars = jax.tree.map(lambda x: jnp.asarray(x, operands.moment.dtype), scalars)
+    scalars = jax.tree.map(lambda x: jnp.asarray(x, operands.direction.dtype), scalars)
     found = layout.apply(measures.measure, operands, scalars)
     adams = diagonal.solve(operands._replace(peaks=None), scalars._replace(bounds=None))[0] if momentum else None
     reports: dict[tuple[int, ...], dict[str, jax.Array]] = {(): _summary(found, adams, ())}
@@ -78,7 +78,7 @@ def _block_leaf(
 
 
 def _block_report(
-    state: BlockMomentsState, later: list[Any], partition: resolve.Partition, eps: Scalar, stacks: Axes | None
+    state: MomentsState, later: list[Any], partition: resolve.Partition, eps: Scalar, stacks: Axes | None
 ) -> Report:
     bounds = peaks = None
     for stage in later:
@@ -87,14 +87,14 @@ def _block_report(
             break
         if isinstance(stage, ClipSpectrumState):
             bounds = narrowed(bounds, states.unboxed(stage.lower), states.unboxed(stage.upper))
-    leaves = resolve.resolve(partition, state.nu, extra_axes=1)
-    valid = matches_state(Fingerprint.of(partition, leaves), leaves, state)
+    leaves, moments, _, valid = moment_states.read(state, partition)
     scalars = Scalars(states.unboxed(state.nu_scale), eps, bounds)  # type: ignore[arg-type]
-    columns = (jax.tree.leaves(tree) or [None] * len(leaves) for tree in (state.mu, state.nu, peaks))
-    for (path, _, layout), mu, nu, peak in zip(leaves, *columns, strict=True):
-        if nu.size:
-            operands = jax.tree.map(trees.widened, Operands(nu[..., 0] if mu is None else mu, nu, peak))
-            operands = operands._replace(direction=operands.direction.astype(operands.moment.dtype))
+    columns = (jax.tree.leaves(tree) or [None] * len(leaves) for tree in (state.mu, peaks))
+    for (path, _, layout), moment, mu, peak in zip(leaves, moments, *columns, strict=True):
+        if 0 not in layout.shape:
+            variance = problem.variance_of(moment)
+            direction = variance if mu is None else mu.astype(variance.dtype)
+            operands = Operands(direction, moment, jax.tree.map(trees.widened, peak))
             named = () if stacks is None else stacks.role_of(path, layout.shape).stack
             stack = tuple(sorted(axis % len(layout.shape) for axis in named))
             for index, report in _block_leaf(layout, mu is not None, stack, operands, scalars).items():
@@ -159,14 +159,14 @@ def diagnostics(
         raise ValueError("`by_layer` needs `axes`, which say where the layers are. See trace_axes.")
     checks.at_least("eps", eps, 0)
     found = [
-        node for _, node in states.find(opt_state, BlockMomentsState, ClipSpectrumState, PreconditionState, AdaFDState)
+        node for _, node in states.find(opt_state, *MOMENTS_STATES, ClipSpectrumState, PreconditionState, AdaFDState)
     ]
-    if not any(isinstance(state, BlockMomentsState | AdaFDState) for state in found):
+    if not any(isinstance(state, MomentsState | AdaFDState) for state in found):
         raise ValueError("`opt_state` holds no state of `block_moments` or of ADA-FD.")
     result: dict[str, jax.Array] = {}
     for index, state in enumerate(found):
         report: Report = iter(())
-        if isinstance(state, BlockMomentsState):
+        if isinstance(state, MomentsState):
             report = _block_report(state, found[index + 1 :], partition, eps, axes if by_layer else None)
         elif isinstance(state, AdaFDState):
             report = _sketch_report(state)

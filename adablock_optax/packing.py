@@ -44,3 +44,11 @@ def unpack(blocks: jax.Array) -> jax.Array:
     gap = last - first
     index = jnp.where(gap <= size // 2, first * slots + gap, last * slots + size - gap)
     return jnp.take(blocks.reshape(*batch, size * slots), index, axis=-1, mode="clip")
+
+
+def pack(matrix: jax.Array, slots: int) -> jax.Array:
+    """From symmetric matrices `[..., r, r]` to `[..., r, slots]`."""
+    *batch, size, _ = matrix.shape
+    row = jnp.arange(size)[:, None]
+    index = row * size + (row + jnp.arange(slots)) % size
+    return jnp.take(matrix.reshape(*batch, size * size), index, axis=-1, mode="clip")

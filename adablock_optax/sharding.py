@@ -133,7 +133,7 @@ def over_auto_axes(local: Local, arrays: Any, scalars: Any, grain: Sequence[int]
             return jax.tree.map(lambda _: NamedSharding(mesh, PartitionSpec(*spec[:axes])), tree)
 
         inputs = tuple(map(all_like, operands, (len(shape), members, 0)))
-        return mesh, untagged, all_like(results, len(shape)), inputs
+        return mesh, on_one_shard, all_like(results, len(shape)), inputs
 
     def sharding_rule(mesh: Any, operands: Any, results: Any) -> str:
         """For a matrix's m and V, a scalar and the tag: `x0 x1, x0 x1 own1_2, , -> x0 x1`."""
@@ -146,6 +146,11 @@ def over_auto_axes(local: Local, arrays: Any, scalars: Any, grain: Sequence[int]
 
     def untagged(arrays: Any, scalars: Any, tag: Any) -> Any:
         return local(arrays, scalars)
+
+    def on_one_shard(arrays: Any, scalars: Any, tag: Any) -> Any:
+        """XLA has this traced while it compiles. The user's mesh is then in force, and would add constraints."""
+        with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+            return local(arrays, scalars)
 
     call = custom_partitioning(jax.jit(untagged))
     call.def_partition(

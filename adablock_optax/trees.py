@@ -64,6 +64,11 @@ def zeros_with_slots(zeros: jax.Array, slots: int) -> jax.Array:
     return jnp.broadcast_to(zeros[..., None], (*zeros.shape, slots))
 
 
+def entries_at(structure: Any, tree: Any) -> list[Any]:
+    """What the tree holds at each of the structure's leaves. A tree that is None holds None at all of them."""
+    return [None] * structure.num_leaves if tree is None else structure.flatten_up_to(tree)
+
+
 def map_to_several(
     outputs: int, function: Callable[..., Any], tree: Any, *others: Any, is_leaf: Any = None
 ) -> list[Any]:
@@ -72,8 +77,7 @@ def map_to_several(
     A None among `others` stands for None at every leaf.
     """
     items, structure = jax.tree.flatten_with_path(tree, is_leaf=is_leaf)
-    nodes: Any = structure
-    columns = [[None] * len(items) if other is None else nodes.flatten_up_to(other) for other in others]
+    columns = [entries_at(structure, other) for other in others]
     rows = [function(path_of(keys), leaf, *rest) for (keys, leaf), *rest in zip(items, *columns, strict=True)]
     return [jax.tree.unflatten(structure, [row[index] for row in rows]) for index in range(outputs)]
 

@@ -122,3 +122,43 @@ def frequent_directions(gradients, size, delta=1.0, compensate=False, decay=1.0)
             matrix_root(kept + (escaped + delta**2) * identity) if compensate else delta * identity + matrix_root(kept)
         )
         yield metric, kept, escaped, values[-1] ** 2
+
+
+def decode(variances, codes, shrunk=True):
+    """One block's V from its variances and its `[size, slots]` codes. Each row of F is rebuilt from the right."""
+    n, levels, stream = len(variances), np.iinfo(codes.dtype).max + 1, codes.ravel().astype(float)
+    factor = np.eye(n)
+    for i in range(n):
+        for k in reversed(range(i)):
+            code = stream[i * (i - 1) // 2 + k]
+            factor[i, k] = code / (levels - abs(code)) * np.abs(factor[i, k + 1 :]).max()
+        factor[i] *= np.sqrt(float(variances[i])) / np.linalg.norm(factor[i])
+    matrix, share = factor @ factor.T, shrunk * 2 * codes.shape[1] / levels**2
+    return (1 - share) * matrix + share * np.diag(np.diag(matrix))
+
+
+def next_codes(variances, codes, gradient, seeds, decay):
+    """The block's variances and codes after a gradient, by a fresh Cholesky factorization."""
+    matrix = decay * decode(variances, codes, shrunk=False) + (1 - decay) * np.outer(gradient, gradient)
+    factor, levels, stream = np.linalg.cholesky(matrix), np.iinfo(codes.dtype).max + 1, np.zeros(codes.size)
+    for i, k in zip(*np.tril_indices(len(matrix), -1), strict=True):
+        bits = int(seeds[i]) * pow(0x93D765DD, int(i - k), 2**32) % 2**32
+        noise = (bits / 2**32 + 0.5) % 1 - 0.5
+        share = factor[i, k] / (abs(factor[i, k]) + np.abs(factor[i, k + 1 :]).max())
+        stream[i * (i - 1) // 2 + k] = np.clip(np.round(levels * share + noise), 1 - levels, levels - 1)
+    return np.diag(matrix), stream.reshape(codes.shape).astype(codes.dtype)
+
+
+def seed(step, position):
+    def scrambled(bits):
+        for shift, multiplier in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
+            bits = (bits ^ bits >> shift) * multiplier % 2**32
+        return bits
+
+    return scrambled((int(position) + scrambled(step)) % 2**32)
+
+
+def second_moments(gradients, b2=0.999):
+    """The whole V of a leaf, with no bias correction."""
+    flat = np.asarray(gradients, np.float64).reshape(len(gradients), -1)
+    return (flat.T * (1 - b2) * b2 ** np.arange(len(flat))[::-1]) @ flat

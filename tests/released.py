@@ -1,7 +1,8 @@
 """Checkpoints of a whole model, as a release wrote them, and the steps that it took next.
 
-`python tests/released.py FOLDER`, with a release on the path, writes them. They are never written again:
+`python tests/released.py FOLDER [NAME ...]`, with a release on the path, writes them. They are never written again:
 `fixtures/v1/model` is from commit bf25bad. Every optimizer keeps its default arguments, which are part of the format.
+`fixtures/v2/model` has V in codes, after the same gradients.
 """
 
 import sys
@@ -27,7 +28,11 @@ LEAVES = {
 
 
 def optimizer(name):
-    return getattr(ab, name)(*([] if name.startswith("scale_by") else [0.01]))
+    """`adablockw-8` is `adablockw` with `nu_bits=8`."""
+    name, _, bits = name.partition("-")
+    return getattr(ab, name)(
+        *([] if name.startswith("scale_by") else [0.01]), **({"nu_bits": int(bits)} if bits else {})
+    )
 
 
 def take_steps(tx, state, gradients):
@@ -57,4 +62,4 @@ def save(folder, names):
 if __name__ == "__main__":
     from tests.family import OPTIONS
 
-    save(Path(sys.argv[1]), OPTIONS)
+    save(Path(sys.argv[1]), sys.argv[2:] or OPTIONS)

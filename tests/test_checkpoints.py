@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import adablock_optax as ab
 from tests import reference, released
-from tests.family import every_optimizer, make, take_steps, tree
+from tests.family import OPTIONS, every_optimizer, make, take_steps, tree
 from tests.helpers import assert_trees_close, normal, run, step_errors
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -133,7 +133,7 @@ def test_version_1_sketch_resumes(name):
     assert step_errors(found, expected[12:]).max() < 1e-3
 
 
-@every_optimizer
+@pytest.mark.parametrize("name", OPTIONS)
 def test_version_1_state_of_a_whole_model_takes_the_steps_that_it_would_have(name):
     saved, gradients = (released.load(FIXTURES / "v1" / "model" / f"{stem}.msgpack") for stem in (name, "gradients"))
     tx = released.optimizer(name)

@@ -74,7 +74,7 @@ def test_state_types_are_the_same_after_a_step(name, dtype):
         assert types(jax.eval_shape(tx.init, params)) == types(state)
         assert types(tx.init(jax.eval_shape(lambda: params))) == types(state)
         assert types(updates) == types(params)
-        assert all(x.dtype.itemsize >= 4 and x.size for x in jax.tree.leaves(state))
+        assert all((x.dtype.itemsize >= 4 or x.dtype == "int8") and x.size for x in jax.tree.leaves(state))
         updates, eager = tx.update(params, state, params)
         assert types(eager) == types(state)
         assert types(updates) == types(params)
@@ -145,12 +145,17 @@ def test_inject_hyperparams(name):
 
 @pytest.mark.parametrize(
     ("factory", "argument"),
-    [(ab.scale_by_adablock, "block_size"), (ab.block_moments, "block_size"), (ab.scale_by_ada_fd, "sketch_size")],
+    [
+        (ab.scale_by_adablock, "block_size"),
+        (ab.scale_by_adablock, "nu_bits"),
+        (ab.block_moments, "block_size"),
+        (ab.scale_by_ada_fd, "sketch_size"),
+    ],
 )
 def test_an_injected_shape_names_static_args(factory, argument):
     with pytest.raises(TypeError, match=f"static_args=\\('{argument}',\\)"):
-        optax.inject_hyperparams(factory)(**{argument: 4}).init(tree())
-    assert optax.inject_hyperparams(factory, static_args=argument)(**{argument: 4}).init(tree()).count == 0
+        optax.inject_hyperparams(factory)(**{argument: 8}).init(tree())
+    assert optax.inject_hyperparams(factory, static_args=argument)(**{argument: 8}).init(tree()).count == 0
 
 
 def test_injection_with_bfloat16_parameters_needs_hyperparam_dtype():

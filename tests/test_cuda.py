@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec as P
 
 import adablock_optax as ab
 from adablock_optax.solvers import dispatch, platforms
-from adablock_optax.solvers.native import cuda, toolchain, trial
+from adablock_optax.solvers.native import cuda, library, toolchain, trial
 from tests import reference
 from tests.helpers import NATIVE, normal, run, step_errors
 from tests.test_sharding import COLLECTIVE, both_meshes, sharded_run
@@ -67,6 +67,23 @@ def test_auto_takes_a_right_library(use, emulated, name, maths):
     )
     assert solver.target in lowered(tx, gradients[0])
     assert ab.solver_in_use(block_size=6) == "native"
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_auto_takes_it_for_codes_too(use, emulated):
+    solver, gradients, tx = use(emulated), normal(24, 13, 5), ab.block_amsgrad(-1.0, block_size=6, nu_bits=16)
+    expected = reference.directions(gradients, reference.runs((13, 5), 6, 0), amsgrad=True)
+    assert step_errors(run(tx, gradients)[0], expected)[9:].max() < 2e-3
+    assert f"{solver.target}_accumulate" in lowered(tx, gradients[0])
+
+
+def test_a_library_that_is_wrong_only_for_codes_is_still_used_for_floats(use, emulated, monkeypatch):
+    use(emulated)
+    monkeypatch.setattr(library, "accumulate_locally", lambda target, sample, *args: sample.moment)
+    tx = ab.adablock(0.1, block_size=4, nu_bits=8)
+    with pytest.warns(UserWarning, match="using eigh.*wrong result for blocks of 4"):
+        assert "emulated_cuda" not in lowered(tx, jnp.ones((4, 3)))
+    assert ab.solver_in_use(block_size=4) == "native"
 
 
 def test_each_kernel_is_tried_once_when_first_needed(use, emulated, monkeypatch):

@@ -1,6 +1,8 @@
 """Each CPU kernel, and the CUDA kernel on an emulation of CUDA, under sanitizers."""
 
 import functools
+import io
+import itertools
 import shutil
 import subprocess
 
@@ -47,7 +49,7 @@ def problems(sizes, lifted):
             moment[block] = reference.pack(matrix, slots)
             peaks[block] = amsgrad * np.sort(rng.uniform(0, 4e-7 if lifted else 4, len(block)))
             result[block], new_peaks[block] = reference.solve(2 * matrix, direction[block], eps, bounds, peaks[block])
-        header = np.array([*shape, size, slots, spectrum, amsgrad], np.int64)
+        header = np.array([*shape, size, slots, spectrum, amsgrad, 0], np.int64)
         arrays = np.concatenate([[2, eps, *bounds], moment.ravel(), direction, *[peaks] * amsgrad])
         # Lifted eigenvalues lie around 30 times the floor, where the resolvents begin to round the floor's corner off.
         tolerance = np.abs(result).max() * (1e-3 if spectrum else 1e-2) if lifted else None
@@ -55,7 +57,49 @@ def problems(sizes, lifted):
     return cases
 
 
+@functools.cache
+def coded_problems(sizes):
+    """For random shapes, the driver's header, floats and integers, and the expected result and codes."""
+    rng, cases = np.random.default_rng(0), []
+    for size, code_type in itertools.product(sizes, (np.int8, np.int16)):
+        inner = 35 if size in (8, 16) else rng.integers(1, 3)  # With 8 bytes a coordinate, a wide tile moves at once.
+        shape = (rng.integers(1, 3) if size < 8 else 1, rng.integers(size, 2 * size + 1), inner)
+        slots, levels, count = max(1, size // 2), np.iinfo(code_type).max + 1, np.prod(shape)
+        variance, direction, gradient = rng.uniform(0.5, 2, count), *rng.normal(size=(2, count))
+        seeds = rng.integers(2**32, size=count, dtype=np.uint32)
+        codes, new_codes = np.zeros((2, count, slots), code_type)
+        result = np.zeros(count)
+        for block in reference.runs(shape, size, 1):
+            used = np.arange(len(block) * slots).reshape(-1, slots) < len(block) * (len(block) - 1) // 2
+            codes[block] = used * rng.uniform(-1, 1, used.shape) * levels * (0.6 if size <= 4 else 0.6 / size**0.5)
+            own, new_codes[block] = reference.next_codes(
+                variance[block], codes[block], gradient[block], seeds[block], 0.9
+            )
+            result[block], _ = reference.solve(2 * reference.decode(own, new_codes[block]), direction[block], 0.01)
+        header = np.array([*shape, size, slots, 0, 0, codes.itemsize], np.int64)
+        floats = np.concatenate(
+            [[2, 0.01, 0, np.inf], variance, direction, [0.9, 0.1, 2 * slots / levels**2], gradient]
+        )
+        cases.append((header, floats, seeds.tobytes() + codes.tobytes(), result, new_codes.ravel()))
+    return cases
+
+
+def check_codes(command, dtype, sizes):
+    cases = coded_problems(sizes)
+    stream = b"".join(header.tobytes() + floats.astype(dtype).tobytes() + rest for header, floats, rest, _, _ in cases)
+    done = subprocess.run([*command, dtype], input=stream, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    output = io.BytesIO(done.stdout)
+    for *_, result, codes in cases:
+        found = np.frombuffer(output.read(result.astype(dtype).nbytes), dtype)
+        apart = np.abs(np.frombuffer(output.read(codes.nbytes), codes.dtype).astype(int) - codes)
+        assert apart.max() <= 1 and apart.sum() <= 1 + 0.01 * len(apart)  # At a boundary it may round the other way.
+        one_code = 5 * apart.max() / np.iinfo(codes.dtype).max
+        np.testing.assert_allclose(found, result, rtol=0, atol=TOLERANCES[dtype] + one_code)
+
+
 def check(command, dtype="float32", sizes=SIZES):
+    check_codes(command, dtype, sizes)
     cases = problems(sizes, False) + (problems((3, 16, 33), True) if dtype == "float32" else [])
     stream = b"".join(header.tobytes() + arrays.astype(dtype).tobytes() for header, arrays, _, _ in cases)
     done = subprocess.run([*command, dtype], input=stream, capture_output=True)

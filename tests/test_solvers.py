@@ -124,6 +124,8 @@ print(f"{{updates[7].mean():.2f}}")
         ({"moment": (8, 3, 2)}, "slots"),
         ({"direction": (8, 4)}, "moment's shape"),
         ({"result": (4, 3)}, "moment's shape"),
+        ({"moment": (8, 3, 1), "codes": [np.zeros((8, 3, 1), np.int8)]}, "enough slots"),
+        ({"moment": (8, 3, 1), "codes": [np.zeros((8, 3, 2), np.float32)]}, "int8 or int16"),
         ({"axis": 2}, "axis 2"),
         ({"size": 0}, "size"),
         ({"size": 129}, "size"),
@@ -134,8 +136,35 @@ def test_the_native_boundary_checks_its_buffers(change, message):
     given = {"scalars": (4,), "moment": (8, 3, 3), "direction": (8, 3), "result": (8, 3), "axis": 0, "size": 4} | change
     call = jax.ffi.ffi_call(cpu.TARGET, jax.ShapeDtypeStruct(given["result"], jnp.float32))
     operands = [jnp.ones(given[name]) for name in ("scalars", "moment", "direction")]
+    attributes = {name: np.int64(given[name]) for name in ("axis", "size")}
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
-        call(*operands, axis=np.int64(given["axis"]), size=np.int64(given["size"]), spectrum=False).block_until_ready()
+        call(*operands, *given.get("codes", ()), **attributes, spectrum=False, shrinkage=0.0).block_until_ready()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"rates": np.ones(3, np.float32)}, "decay and weight"),
+        ({"codes": np.zeros((8, 3, 1), np.int8)}, "enough slots"),
+        ({"codes": np.zeros((8, 3, 2), np.int32)}, "int8 or int16"),
+        ({"gradient": np.ones((8, 2), np.float32)}, "variance's shape"),
+        ({"seeds": np.ones((8, 3), np.int32)}, "uint32"),
+        ({}, "aliases"),
+    ],
+)
+def test_the_native_boundary_checks_what_it_adds_to(change, message):
+    assert ab.solver_in_use() == "native"
+    ones, codes = np.ones((8, 3), np.float32), np.zeros((8, 3, 2), np.int8)
+    given = {
+        "rates": ones[0, :2],
+        "variance": ones,
+        "codes": codes,
+        "gradient": ones,
+        "seeds": np.uint32(ones),
+    } | change
+    call = jax.ffi.ffi_call(f"{cpu.TARGET}_accumulate", [jax.typeof(ones), jax.typeof(codes)])
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
+        jax.block_until_ready(call(*given.values(), axis=np.int64(0), size=np.int64(4)))
 
 
 @every_optimizer

@@ -23,10 +23,11 @@ def scale_by_adablock(
     nesterov: bool = False,
     bias_correction: bool = True,
     mu_dtype: jax.typing.DTypeLike | None = None,
+    nu_bits: int | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """`adablock` with no learning rate and no change of sign, as `optax.scale_by_adam` is to `optax.adam`."""
     return optax.chain(
-        adam_moments(b1, b2, block_size, partition, nesterov, bias_correction, mu_dtype),
+        adam_moments(b1, b2, block_size, partition, nesterov, bias_correction, mu_dtype, nu_bits, solver),
         precondition(eps, solver=solver),
     )
 
@@ -43,6 +44,7 @@ def adablock(
     nesterov: bool = False,
     bias_correction: bool = True,
     mu_dtype: jax.typing.DTypeLike | None = None,
+    nu_bits: int | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Adam with a block-diagonal second moment.
 
@@ -65,6 +67,8 @@ def adablock(
         nesterov: Whether to form m̂ as `optax.nadam` does.
         bias_correction: False gives the paper's Algorithm 1, with m̂ = m and V̂ = V.
         mu_dtype: The dtype in which m is stored. See `block_moments`.
+        nu_bits: 8 or 16 keeps V in integers. With blocks of 16, the state is then 16 or 24 bytes a weight in place
+            of 40. None means 32: V in floats.
 
     Example:
         >>> tx = ab.adablock(0.1)
@@ -78,7 +82,7 @@ def adablock(
         AISTATS 2022.
     """
     return optax.chain(
-        adam_moments(b1, b2, block_size, partition, nesterov, bias_correction, mu_dtype),
+        adam_moments(b1, b2, block_size, partition, nesterov, bias_correction, mu_dtype, nu_bits, solver),
         precondition(eps, solver=solver),
         optax.scale_by_learning_rate(learning_rate),
     )
@@ -98,6 +102,7 @@ def adablockw(
     nesterov: bool = False,
     bias_correction: bool = True,
     mu_dtype: jax.typing.DTypeLike | None = None,
+    nu_bits: int | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """`adablock` with decoupled weight decay, as in `optax.adamw`. Its `update` needs the parameters.
 
@@ -106,7 +111,7 @@ def adablockw(
         mask: Which leaves decay: a pytree prefix of booleans, or a function from the parameters to one.
     """
     return optax.chain(
-        adam_moments(b1, b2, block_size, partition, nesterov, bias_correction, mu_dtype),
+        adam_moments(b1, b2, block_size, partition, nesterov, bias_correction, mu_dtype, nu_bits, solver),
         precondition(eps, solver=solver),
         decay_weights(weight_decay, mask),
         optax.scale_by_learning_rate(learning_rate),
@@ -130,6 +135,7 @@ def adablock_clip(
     nesterov: bool = False,
     bias_correction: bool = True,
     mu_dtype: jax.typing.DTypeLike | None = None,
+    nu_bits: int | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """`adablock` with spectrum clipping, which turns it gradually into momentum SGD.
 
@@ -154,7 +160,7 @@ def adablock_clip(
         >>> tx = ab.adablock_clip(schedule, base_learning_rate=1e-3, final_learning_rate=1.0, gamma=10 / 20_000)
     """
     return optax.chain(
-        adam_moments(b1, b2, block_size, partition, nesterov, bias_correction, mu_dtype),
+        adam_moments(b1, b2, block_size, partition, nesterov, bias_correction, mu_dtype, nu_bits, solver),
         clip_toward_sgd(learning_rate, final_learning_rate, gamma, base_learning_rate),
         precondition(eps, solver=solver),
         decay_weights(weight_decay, mask),

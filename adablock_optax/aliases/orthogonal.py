@@ -75,6 +75,7 @@ def adablock_muon(
     nesterov: bool = True,
     bias_correction: bool = True,
     mu_dtype: jax.typing.DTypeLike | None = None,
+    nu_bits: int | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """`adablockw` with Nesterov momentum, whose update of each matrix is then orthogonalized as in Muon.
 
@@ -98,7 +99,7 @@ def adablock_muon(
     if muon_weight_dimension_numbers is None and axes is not None:
         muon_weight_dimension_numbers = muon.muon_dimension_numbers(axes)
     return optax.chain(
-        adam_moments(b1, b2, None, partition, nesterov, bias_correction, mu_dtype),
+        adam_moments(b1, b2, None, partition, nesterov, bias_correction, mu_dtype, nu_bits, solver),
         precondition(eps, solver=solver),
         _orthogonalize(muon_weight_dimension_numbers, consistent_rms),
         decay_weights(weight_decay, mask),

@@ -20,6 +20,7 @@ def block_rmsprop(
     block_size: int | None = None,
     partition: Partition = None,
     solver: SolverName = "auto",
+    nu_bits: int | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """RMSProp with blocks: no momentum and no bias correction, and V decays by `decay`.
 
@@ -27,7 +28,15 @@ def block_rmsprop(
     """
     checks.decay_rate("decay", decay)
     return optax.chain(
-        block_moments(None, decay, block_size=block_size, partition=partition, bias_correction=False),
+        block_moments(
+            None,
+            decay,
+            block_size=block_size,
+            partition=partition,
+            bias_correction=False,
+            nu_bits=nu_bits,
+            solver=solver,
+        ),
         precondition(eps, solver=solver),
         optax.scale_by_learning_rate(learning_rate),
     )
@@ -82,13 +91,14 @@ def block_amsgrad(
     nesterov: bool = False,
     bias_correction: bool = True,
     mu_dtype: jax.typing.DTypeLike | None = None,
+    nu_bits: int | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """AMSGrad with blocks: V̂ = U Σ Uᵀ becomes U max(Σ, earlier maxima) Uᵀ, with both spectra sorted.
 
     The maxima take one more float a weight.
     """
     return optax.chain(
-        adam_moments(b1, b2, block_size, partition, nesterov, bias_correction, mu_dtype),
+        adam_moments(b1, b2, block_size, partition, nesterov, bias_correction, mu_dtype, nu_bits, solver),
         precondition(eps, solver=solver, amsgrad=True),
         optax.scale_by_learning_rate(learning_rate),
     )
@@ -106,13 +116,14 @@ def block_adabelief(
     nesterov: bool = False,
     bias_correction: bool = True,
     mu_dtype: jax.typing.DTypeLike | None = None,
+    nu_bits: int | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """AdaBelief with blocks: V averages (g - m)(g - m)ᵀ.
 
     `eps` is only outside the root. As in any AdaBelief, steps grow long while the gradient hardly changes.
     """
     return optax.chain(
-        adam_moments(b1, b2, block_size, partition, nesterov, bias_correction, mu_dtype, belief=True),
+        adam_moments(b1, b2, block_size, partition, nesterov, bias_correction, mu_dtype, nu_bits, solver, belief=True),
         precondition(eps, solver=solver),
         optax.scale_by_learning_rate(learning_rate),
     )

@@ -10,6 +10,7 @@ import optax
 from adablock_optax import checks
 from adablock_optax.checks import Scalar
 from adablock_optax.partitions.resolve import Partition
+from adablock_optax.solvers.dispatch import SolverName
 from adablock_optax.stages.clip import clip_spectrum
 from adablock_optax.stages.moments import block_moments
 
@@ -22,6 +23,8 @@ def adam_moments(
     nesterov: bool,
     bias_correction: bool,
     mu_dtype: jax.typing.DTypeLike | None,
+    nu_bits: int | None,
+    solver: SolverName,
     belief: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """`block_moments` from the arguments that every Adam-like alias takes, in their order."""
@@ -34,6 +37,8 @@ def adam_moments(
         bias_correction=bias_correction,
         belief=belief,
         mu_dtype=mu_dtype,
+        nu_bits=nu_bits,
+        solver=solver,
     )
 
 

@@ -27,10 +27,11 @@ def radablock(
     nesterov: bool = False,
     bias_correction: bool = True,
     mu_dtype: jax.typing.DTypeLike | None = None,
+    nu_bits: int | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """`adablock` on `num_layers` random leaves a step, and Adam on the others. See `random_layer_mask`."""
     return optax.chain(
-        adam_moments(b1, b2, block_size, partition, nesterov, bias_correction, mu_dtype),
+        adam_moments(b1, b2, block_size, partition, nesterov, bias_correction, mu_dtype, nu_bits, solver),
         random_layer_mask(num_layers, seed),
         precondition(eps, solver=solver),
         optax.scale_by_learning_rate(learning_rate),
@@ -53,10 +54,11 @@ def radablockw(
     nesterov: bool = False,
     bias_correction: bool = True,
     mu_dtype: jax.typing.DTypeLike | None = None,
+    nu_bits: int | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """`radablock` with the decoupled weight decay of `adablockw`."""
     return optax.chain(
-        adam_moments(b1, b2, block_size, partition, nesterov, bias_correction, mu_dtype),
+        adam_moments(b1, b2, block_size, partition, nesterov, bias_correction, mu_dtype, nu_bits, solver),
         random_layer_mask(num_layers, seed),
         precondition(eps, solver=solver),
         decay_weights(weight_decay, mask),
@@ -83,10 +85,11 @@ def radablock_clip(
     nesterov: bool = False,
     bias_correction: bool = True,
     mu_dtype: jax.typing.DTypeLike | None = None,
+    nu_bits: int | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """`radablock` with the spectrum clipping of `adablock_clip`, which applies to every leaf."""
     return optax.chain(
-        adam_moments(b1, b2, block_size, partition, nesterov, bias_correction, mu_dtype),
+        adam_moments(b1, b2, block_size, partition, nesterov, bias_correction, mu_dtype, nu_bits, solver),
         random_layer_mask(num_layers, seed),
         clip_toward_sgd(learning_rate, final_learning_rate, gamma, base_learning_rate),
         precondition(eps, solver=solver),

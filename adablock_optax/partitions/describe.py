@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 from optax.contrib import MuonDimensionNumbers
 
-from adablock_optax import trees
+from adablock_optax import encoding, trees
 from adablock_optax.axes.muon import muon_dimension_numbers, numbers_by_leaf
 from adablock_optax.axes.roles import Role
 from adablock_optax.partitions.resolve import Partition, partition_and_axes, remarks, resolve_and_review
@@ -94,6 +94,7 @@ def describe(
     block_size: int | None = None,
     axes: Mapping[str, Role] | None = None,
     muon: Any = False,
+    nu_bits: int | None = None,
 ) -> Description:
     """Shows each leaf's rule, blocks and state size, with the total against Adam's.
 
@@ -106,6 +107,7 @@ def describe(
         axes: As given to `adablock_muon`.
         muon: True adds a column with the input and output axes of each leaf that `adablock_muon` orthogonalizes. If
             that has `muon_weight_dimension_numbers`, pass them here instead.
+        nu_bits: As given to the optimizer.
 
     Example:
         >>> ab.describe({"kernel": jnp.zeros((100, 10)), "bias": jnp.zeros(10)}, ab.fan_in(16))
@@ -116,10 +118,12 @@ def describe(
     """
     partition, axes = partition_and_axes(block_size, partition, axes)
     leaves = resolve_and_review(partition, params)
-    rows = []
+    bits, rows = encoding.checked_bits(nu_bits), []
     for (path, rule, layout), array in zip(leaves, jax.tree.leaves(params), strict=True):
         dtype, weights = trees.float_dtype(path, array), math.prod(layout.shape)
-        sizes = weights * (layout.slots + 1) * trees.state_dtype(dtype).itemsize, weights * 2 * dtype.itemsize
+        floats, codes = (layout.slots + 1, 0) if bits == encoding.UNCODED else (2, encoding.slots(layout.size))
+        bytes_a_weight = floats * trees.state_dtype(dtype).itemsize + codes * bits // 8
+        sizes = weights * bytes_a_weight, weights * 2 * dtype.itemsize
         rows.append(Row(trees.name_of(path), layout.shape, rule, layout.size, layout.count, *sizes))
     notes = {path: "guess: " * is_guess + text for path, (text, is_guess) in remarks(partition, leaves).items()}
     if muon is False:

@@ -8,6 +8,8 @@ It has 24 bits, so that it survives a cast to float32, and 0 matches anything, s
 | 4 to 13 | A hash of the rules and choosers asked for | layers were added or removed under the same partition |
 | 0 to 3 | The number of leaves modulo 14, plus 1 | |
 
+With `nu_bits` under 32, both hashes also cover that, since restoring a checkpoint can cast codes to another width.
+
 Either hash is enough, with one exception. A pytree of several different rules could have had them swapped among its
 leaves, and `axes` could have been amended. For those, the second hash counts only if the number of leaves has changed.
 """
@@ -23,6 +25,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from adablock_optax.axes.roles import Axes
+from adablock_optax.encoding import UNCODED
 from adablock_optax.partitions.resolve import Leaf, Partition
 
 _HASH = 2**10 - 1
@@ -64,12 +67,13 @@ class Fingerprint:
     version_1: int
 
     @classmethod
-    def of(cls, partition: Partition, leaves: Sequence[Leaf]) -> "Fingerprint":
-        """From the `partition` argument, and the leaves that it resolved to."""
-        version_1 = _crc(["version 1", *(leaf.layout.signature for leaf in leaves)])
+    def of(cls, partition: Partition, leaves: Sequence[Leaf], bits: int = UNCODED) -> "Fingerprint":
+        """From the `partition` argument, the leaves that it resolved to, and `nu_bits`."""
+        width = [] if bits == UNCODED else [f"{bits} bits"]
+        version_1 = _crc(["version 1", *(leaf.layout.signature for leaf in leaves), *width])
         choices = sorted({_spelled(choice, str(version_1)) for choice in jax.tree.leaves(partition)})
         swappable = len(choices) > 1 or any(_ANY_AXES in choice for choice in choices)
-        return cls(version_1 & _HASH, _crc(choices) & _HASH, len(leaves) % 14 + 1, swappable, version_1)
+        return cls(version_1 & _HASH, _crc([*choices, *width]) & _HASH, len(leaves) % 14 + 1, swappable, version_1)
 
     @property
     def value(self) -> np.uint32:

@@ -37,6 +37,11 @@ class Layout:
         return (self.size,)
 
     @property
+    def spanned(self) -> tuple[int, ...]:
+        """The axes along which a block can reach. Along the others, the same blocks repeat."""
+        return ()
+
+    @property
     def slots(self) -> int:
         """The length of V's last axis."""
         return self.size // 2 + 1
@@ -64,6 +69,11 @@ class Runs(Layout):
     """Blocks of consecutive coordinates along `axes`, which are flattened in order."""
 
     axes: tuple[int, ...] = ()
+
+    @property
+    def spanned(self) -> tuple[int, ...]:
+        """The axes along which a block can reach."""
+        return self.axes
 
     @property
     def count(self) -> int:
@@ -126,6 +136,11 @@ class Labelled(Layout):
     def sizes(self) -> tuple[int, ...]:
         """The sizes with which `apply` calls its kernel."""
         return tuple(blocks.shape[1] for blocks in self.members)
+
+    @property
+    def spanned(self) -> tuple[int, ...]:
+        """The axes along which a block can reach."""
+        return tuple(range(len(self.shape)))
 
     @property
     def count(self) -> int:

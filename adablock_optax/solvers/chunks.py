@@ -12,7 +12,7 @@ def map_blocks(function: Callable[[Any], Any], arrays: Any, size: int, axis: int
     """Applies `function` to about `limit` blocks at a time.
 
     Args:
-        function: From arrays shaped `[*batch, block, ...]` to arrays shaped `[*batch, block]`.
+        function: From arrays shaped `[*batch, block, ...]` to others shaped so.
         arrays: A pytree. The first array has the leaf's shape, and the rest may have more axes after it.
         size: The block size. A shorter last block gets a loop of its own.
         axis: The axis along which blocks run.
@@ -74,11 +74,22 @@ def _map_equal_blocks(
         return jax.tree.map(lambda x: jnp.moveaxis(x, last_axis, block_axis), function(jax.tree.map(cut, arrays)))
 
     def fill(step: jax.Array, results: Any) -> Any:
-        return jax.tree.map(lambda x, part: jax.lax.dynamic_update_slice(x, part, corner(step)), results, chunk(step))
+        def paste(result: jax.Array, part: jax.Array) -> jax.Array:
+            return jax.lax.dynamic_update_slice(result, part, [*corner(step), *[0 * step] * len(further_axes(part))])
+
+        return jax.tree.map(paste, results, chunk(step))
+
+    def further_axes(result: jax.Array) -> tuple[int, ...]:
+        return result.shape[last_axis + 1 :]
+
+    def zeros_for(part: jax.Array) -> jax.Array:
+        zeros = jnp.zeros_like(view(first), part.dtype)
+        return jax.lax.broadcast_in_dim(zeros, zeros.shape + further_axes(part), range(zeros.ndim))
 
     if math.prod(steps) == 1:
         results = chunk(jnp.array(0))
     else:
-        empty = jax.tree.map(lambda x: jnp.zeros_like(view(first), x.dtype), jax.eval_shape(chunk, 0))
+        empty = jax.tree.map(zeros_for, jax.eval_shape(chunk, 0))
         results = jax.lax.fori_loop(0, math.prod(steps), fill, empty)
-    return jax.tree.map(lambda x: x.reshape(*first.shape[:axis], len(rows), *first.shape[axis + 1 :]), results)
+    shape = (*first.shape[:axis], len(rows), *first.shape[axis + 1 :])
+    return jax.tree.map(lambda x: x.reshape(shape + further_axes(x)), results)

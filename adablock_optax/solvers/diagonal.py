@@ -5,7 +5,7 @@ import dataclasses
 import jax.numpy as jnp
 
 from adablock_optax.solvers.interface import Solver
-from adablock_optax.solvers.problem import Operands, Scalars, Solution, inverse_root
+from adablock_optax.solvers.problem import Operands, Scalars, Solution, inverse_root, variance_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +21,7 @@ class DiagonalSolver(Solver):
 
 def solve(operands: Operands, scalars: Scalars) -> Solution:
     """Preconditions by V's diagonal alone."""
-    variance = operands.moment[..., 0] * scalars.scale
+    variance = variance_of(operands.moment) * scalars.scale
     unseen = variance == 0
     peaks = None
     if operands.peaks is not None:

@@ -3,17 +3,18 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 import jax
 import numpy as np
 
 from adablock_optax import checks, trees
-from adablock_optax.solvers import platforms
+from adablock_optax.encoding import Coded, Rates, Sample
+from adablock_optax.solvers import conversion, platforms
 from adablock_optax.solvers.diagonal import DiagonalSolver
 from adablock_optax.solvers.eigh import EighSolver
-from adablock_optax.solvers.interface import Solver
+from adablock_optax.solvers.interface import CodeSolver, Solver
 from adablock_optax.solvers.native.cpu import CpuSolver
 from adablock_optax.solvers.native.cuda import CudaSolver
 from adablock_optax.solvers.problem import Operands, Scalars, Solution
@@ -53,13 +54,35 @@ class Choice:
         if size == 1:  # Also for the lone coordinates among a leaf's `Groups`.
             return DiagonalSolver().solve(operands, scalars, size, axis, "other")
 
-        def branch(platform: str, operands: Operands, scalars: Scalars) -> Solution:
+        def branch(solver: Solver, platform: str, operands: Operands, scalars: Scalars) -> Solution:
+            if isinstance(operands.moment, Coded) and not isinstance(solver, CodeSolver):
+                operands = operands._replace(moment=conversion.decoded(operands.moment, (), size, axis))
+            return solver.solve(operands, scalars, size, axis, platform)
+
+        return self._on_any_platform(branch, operands, scalars)
+
+    def accumulate(self, sample: Sample, rates: Rates, size: int, axis: int) -> Coded:
+        """The kernel that adds a gradient to V's codes."""
+        if size == 1:
+            vector, (variance, codes), _ = sample
+            return Coded(rates.decay * variance + rates.weight * vector * vector, codes)
+
+        def branch(solver: Solver, platform: str, sample: Sample, rates: Rates) -> Coded:
+            able = solver if isinstance(solver, CodeSolver) else EighSolver()
+            return able.accumulate(sample, rates, size, axis, platform)
+
+        return self._on_any_platform(branch, sample, rates)
+
+    def _on_any_platform(self, branch: Callable[..., Any], *arguments: Any) -> Any:
+        """`branch(solver, platform, *arguments)`, for the platform that the function is lowered to."""
+
+        def scoped(platform: str, *arguments: Any) -> Any:
             solver = getattr(self, platform)
             with jax.named_scope(solver.name):
-                return solver.solve(operands, scalars, size, axis, platform)
+                return branch(solver, platform, *arguments)
 
-        branches = {platform: functools.partial(branch, platform) for platform in platforms.PLATFORMS}
-        return jax.lax.platform_dependent(operands, scalars, default=branches.pop("other"), **branches)
+        branches = {platform: functools.partial(scoped, platform) for platform in platforms.PLATFORMS}
+        return jax.lax.platform_dependent(*arguments, default=branches.pop("other"), **branches)
 
 
 def check_name(solver: SolverName) -> None:
@@ -68,7 +91,9 @@ def check_name(solver: SolverName) -> None:
         raise ValueError(f"`solver` must be one of {tuple(CANDIDATES)} or an ab.Solver, got {solver!r}.")
 
 
-def choose(solver: SolverName, sizes: Sequence[int], dtype: np.dtype, weights: int, leaf: str) -> Choice:
+def choose(
+    solver: SolverName, sizes: Sequence[int], dtype: np.dtype, weights: int, leaf: str, coded: bool = False
+) -> Choice:
     """The solvers for a leaf.
 
     Args:
@@ -77,6 +102,7 @@ def choose(solver: SolverName, sizes: Sequence[int], dtype: np.dtype, weights: i
         dtype: The state's.
         weights: How many the leaf has.
         leaf: What to call the leaf in an error or a warning.
+        coded: Whether V is kept in codes.
     """
     sizes = [size for size in sizes if size > 1]
     if not sizes:
@@ -84,7 +110,7 @@ def choose(solver: SolverName, sizes: Sequence[int], dtype: np.dtype, weights: i
     candidates = (solver,) if isinstance(solver, Solver) else CANDIDATES[solver]
     chosen = {}
     for platform in platforms.PLATFORMS:
-        found = _first_that_will_do(candidates, platform, sizes, dtype)
+        found = _first_that_will_do(candidates, platform, sizes, dtype, coded)
         if isinstance(found, Solver):
             chosen[platform] = found
             continue
@@ -97,7 +123,7 @@ def choose(solver: SolverName, sizes: Sequence[int], dtype: np.dtype, weights: i
 
 
 def _first_that_will_do(
-    candidates: Sequence[Solver], platform: str, sizes: Sequence[int], dtype: np.dtype
+    candidates: Sequence[Solver], platform: str, sizes: Sequence[int], dtype: np.dtype, coded: bool
 ) -> Solver | ValueError | RuntimeError:
     """A solver, or why there is none: a ValueError for unsuitable blocks, and else a RuntimeError."""
     failure: ValueError | RuntimeError = NotImplementedError(
@@ -106,9 +132,12 @@ def _first_that_will_do(
     for candidate in candidates:
         if not candidate.runs_on(platform):
             continue
+        tests = [candidate.obstacle]
+        if coded and isinstance(candidate, CodeSolver):
+            tests.append(candidate.obstacle_to_codes)
         if refusal := next(filter(None, (candidate.refusal(size, dtype) for size in sizes)), None):
             failure = ValueError(refusal)
-        elif obstacle := next(filter(None, map(candidate.obstacle, sizes)), None):
+        elif obstacle := next(filter(None, (test(size) for test in tests for size in sizes)), None):
             failure = RuntimeError(obstacle)
         else:
             return candidate

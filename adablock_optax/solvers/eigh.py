@@ -9,10 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from adablock_optax import sharding
+from adablock_optax import encoding, sharding
+from adablock_optax.encoding import Coded, Rates, Sample
 from adablock_optax.opaque import one_at_a_time, opaque
 from adablock_optax.solvers import chunks, spectral
-from adablock_optax.solvers.interface import Solver
+from adablock_optax.solvers.interface import CodeSolver
 from adablock_optax.solvers.problem import Operands, Scalars, Solution
 
 BlockFunction = Callable[[spectral.Eigh, Any, Any], Any]
@@ -20,7 +21,7 @@ BlockFunction = Callable[[spectral.Eigh, Any, Any], Any]
 
 
 @dataclasses.dataclass(frozen=True)
-class EighSolver(Solver):
+class EighSolver(CodeSolver):
     """Takes any platform, block size and dtype."""
 
     name = "eigh"
@@ -29,6 +30,14 @@ class EighSolver(Solver):
     def solve(self, operands: Operands, scalars: Scalars, size: int, axis: int, platform: str) -> Solution:
         """Decomposes every block."""
         return map_on_platform(spectral.solve, platform, operands, scalars, size, axis)
+
+    def accumulate(self, sample: Sample, rates: Rates, size: int, axis: int, platform: str) -> Coded:
+        """Decodes, updates and encodes one chunk of blocks after another."""
+        return map_on_platform(_accumulate, platform, sample, rates, size, axis)
+
+
+def _accumulate(_: spectral.Eigh, sample: Sample, rates: Rates) -> Coded:
+    return encoding.accumulate(sample, rates)
 
 
 def chunk_limit(platform: str, size: int) -> int:

@@ -5,6 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from adablock_optax.encoding import Coded, Rates, Sample
 from adablock_optax.solvers.problem import Operands, Scalars, Solution
 
 
@@ -38,3 +39,15 @@ class Solver(abc.ABC):
         Returns:
             The preconditioned direction, and the new peaks or None.
         """
+
+
+class CodeSolver(Solver):
+    """A solver that also takes V in codes, and adds gradients to it. Any other is given V decoded."""
+
+    def obstacle_to_codes(self, size: int) -> str | None:
+        """Like `obstacle`, for what only codes need."""
+        return None
+
+    @abc.abstractmethod
+    def accumulate(self, sample: Sample, rates: Rates, size: int, axis: int, platform: str) -> Coded:
+        """`encoding.accumulate`, on blocks that lie as in `solve`."""

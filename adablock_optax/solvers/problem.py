@@ -5,18 +5,20 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from adablock_optax.encoding import Coded
+
 
 class Operands(NamedTuple):
     """The arrays of a solve.
 
     Attributes:
         direction: m, in the leaf's shape.
-        moment: V, packed: the leaf's shape and one more axis.
+        moment: V, packed: the leaf's shape and one more axis. Only the built-in solvers are given it in codes.
         peaks: For AMSGrad, each block's largest eigenvalues of V̂ so far, ascending along the block.
     """
 
     direction: jax.Array
-    moment: jax.Array
+    moment: jax.Array | Coded
     peaks: jax.Array | None = None
 
 
@@ -36,6 +38,11 @@ class Scalars(NamedTuple):
 
 Solution = tuple[jax.Array, jax.Array | None]
 """The preconditioned direction, and the new peaks."""
+
+
+def variance_of(moment: jax.Array | Coded) -> jax.Array:
+    """V's diagonal, in the leaf's shape."""
+    return moment.variance if isinstance(moment, Coded) else moment[..., 0]
 
 
 def floor(dtype: jnp.dtype) -> float:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from adablock_optax import packing
+from adablock_optax import encoding, packing
 from adablock_optax.arithmetic import nan_unless
 from adablock_optax.derivatives import first_order_only
 from adablock_optax.scopes import standard_promotion
@@ -53,17 +53,18 @@ class Normalized(NamedTuple):
 
 
 def normalize(operands: Operands, scalars: Scalars) -> Normalized:
-    """Unpacks, lifts and scales blocks whose V is shaped `[..., size, slots]`."""
-    moment, variance = operands.moment, operands.moment[..., 0]
+    """Unpacks, lifts and scales blocks shaped `[..., size]`."""
+    moment, variance = operands.moment, problem.variance_of(operands.moment)
+    matrix = encoding.decode(moment) if isinstance(moment, encoding.Coded) else packing.unpack(moment)
     unseen = variance * scalars.scale == 0
-    trace = jnp.maximum(variance.sum(-1, keepdims=True), problem.least_trace(moment.dtype))
+    trace = jnp.maximum(variance.sum(-1, keepdims=True), problem.least_trace(variance.dtype))
     constant = jax.lax.stop_gradient(trace)
     lifts = lifting.factors(variance, trace, scalars)
-    matrix = lifting.lift(packing.unpack(moment), lifts, scalars.eps / jnp.sqrt(scalars.scale)) / constant[..., None]
+    matrix = lifting.lift(matrix, lifts, scalars.eps / jnp.sqrt(scalars.scale)) / constant[..., None]
     finite = jnp.isfinite(matrix).all((-2, -1))[..., None] & jnp.isfinite(trace)
     context = Context(
         unit=nan_unless(finite, jnp.sqrt(constant)) * jnp.sqrt(scalars.scale),
-        floor=problem.floor(moment.dtype) * (trace / constant),
+        floor=problem.floor(variance.dtype) * (trace / constant),
         lifts=lifts if operands.peaks is None else lifting.by_rank(lifts, unseen),
         peaks=operands.peaks,
         scalars=scalars,

@@ -1,69 +1,27 @@
 """The first stage: m and the block-diagonal V."""
 
-import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from adablock_optax import checks, packing, states, trees
+from adablock_optax import checks, encoding, jobs, states, trees
 from adablock_optax.arithmetic import nan_unless
 from adablock_optax.checks import Scalar
 from adablock_optax.partitions import resolve
 from adablock_optax.partitions.fingerprint import Fingerprint
-from adablock_optax.partitions.layouts import Layout
 from adablock_optax.scopes import named_stage
+from adablock_optax.solvers import dispatch
+from adablock_optax.solvers.dispatch import SolverName
+from adablock_optax.stages import accumulate, moment_states
+from adablock_optax.stages.moment_states import BlockMomentsState, CodedMomentsState, MomentsState
 from adablock_optax.stages.pending import Pending
-
-
-class BlockMomentsState(NamedTuple):
-    """The state of `block_moments`.
-
-    Attributes:
-        count: Steps so far.
-        mu: The first moment, like the parameters. None without momentum.
-        nu: The second moment V, each leaf shaped `param.shape + (block_size // 2 + 1,)`.
-        nu_scale: The last step's bias correction: V̂ = `nu_scale * nu`.
-        fingerprint: Identifies the partition that `nu` was built with. 0 matches any.
-    """
-
-    count: jax.Array  # type: ignore[assignment]
-    mu: optax.Updates | None
-    nu: optax.Updates
-    nu_scale: jax.Array
-    fingerprint: jax.Array
-
-
-def matches_state(fingerprint: Fingerprint, leaves: Sequence[resolve.Leaf], state: BlockMomentsState) -> jax.Array:
-    """Raises if the state belongs to another partition. Under jit, returns False instead where shapes agree."""
-    advice = "Use the `partition` or `block_size` that the state was made with."
-    for leaf, moment in zip(leaves, jax.tree.leaves(state.nu), strict=True):
-        if moment.shape[-1] != leaf.layout.slots:
-            raise ValueError(
-                f"The state of '{trees.name_of(leaf.path)}' is from another partition: it has {moment.shape[-1]} "
-                f"slots, and {leaf.rule} needs {leaf.layout.slots}. {advice}"
-            )
-    accepted = fingerprint.accepts(states.unboxed(state.fingerprint))
-    if not checks.is_traced(accepted) and not jax.device_get(accepted):
-        raise ValueError(
-            f"The state's fingerprint is from another partition. {advice} If every leaf that the state knew still has "
-            "its blocks, clear the fingerprint: optax.tree.set(state, fingerprint=jnp.uint32(0))."
-        )
-    return accepted
 
 
 def widened(rate: Scalar) -> Scalar:
     """A decay rate in at least float32."""
     return trees.widened(rate) if isinstance(rate, jax.Array) else rate
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _accumulate(layout: Layout, vector: jax.Array, moment: jax.Array, decay: Scalar, weight: Scalar) -> jax.Array:
-    partners = layout.apply(functools.partial(packing.partners, slots=layout.slots), vector, ())
-    decay, weight = jnp.asarray(decay, moment.dtype), jnp.asarray(weight, moment.dtype)
-    return decay * moment + (weight * vector)[..., None] * partners
 
 
 def block_moments(
@@ -76,6 +34,8 @@ def block_moments(
     bias_correction: bool = True,
     belief: bool = False,
     mu_dtype: jax.typing.DTypeLike | None = None,
+    nu_bits: int | None = None,
+    solver: SolverName = "auto",
 ) -> optax.GradientTransformationExtraArgs:
     """Tracks the first moment m and, for each block, the second moment V.
 
@@ -94,6 +54,9 @@ def block_moments(
         belief: Whether V tracks g - m in place of g, as in AdaBelief.
         mu_dtype: The dtype in which m is stored, by default float32 or wider. Rounding m to bfloat16 moves it out
             of a singular V's range, which can make steps several times too long.
+        nu_bits: 8 or 16 keeps V's correlations in integers of so many bits. With blocks of 16, the state is then 16
+            or 24 bytes a weight in place of 40. Such a step has no derivative. None means 32: V in floats.
+        solver: What updates those integers. Give it the same as `precondition`.
 
     Example:
         >>> tx = optax.chain(ab.block_moments(partition=ab.Blocks(4, axis=0)), ab.precondition())
@@ -108,56 +71,71 @@ def block_moments(
         raise ValueError("`nesterov` and `belief` need a first moment, so `b1` cannot be None.")
     if mu_dtype is not None:
         checks.float_dtype("mu_dtype", mu_dtype)
+    bits = encoding.checked_bits(nu_bits)
+    if bits != encoding.UNCODED and b2 is None:
+        raise ValueError("`nu_bits` under 32 needs a `b2`: an average forgets its rounding errors, and a sum does not.")
+    dispatch.check_name(solver)
     b1, b2 = (None if rate is None else widened(rate) for rate in (b1, b2))
     warn = checks.warn_once()
 
     def correction(rate: Scalar | None, count: jax.Array) -> jax.Array:
         return 1 / (1 - rate**count) if bias_correction and rate is not None else jnp.array(1.0)
 
-    def init(params: optax.Params) -> BlockMomentsState:
+    def init(params: optax.Params) -> MomentsState:
         leaves = resolve.resolve_and_review(partition, params)
         warn(resolve.doubtful_guesses(partition, leaves))
         zeros, layouts = trees.zeros_like(params), (leaf.layout for leaf in leaves)
-        return BlockMomentsState(
-            count=jnp.zeros((), jnp.int32),
-            mu=None if b1 is None else optax.tree.cast(zeros, mu_dtype),
-            nu=jax.tree.map(lambda x: trees.zeros_with_slots(x, next(layouts).slots), zeros),
-            nu_scale=jnp.ones((), jnp.float32),
-            fingerprint=jnp.asarray(Fingerprint.of(partition, leaves).value),
-        )
+        count, scale = jnp.zeros((), jnp.int32), jnp.ones((), jnp.float32)
+        mu = None if b1 is None else optax.tree.cast(zeros, mu_dtype)
+        stamp = jnp.asarray(Fingerprint.of(partition, leaves, bits).value)
+        if bits == encoding.UNCODED:
+            nu = jax.tree.map(lambda x: trees.zeros_with_slots(x, next(layouts).slots), zeros)
+            return BlockMomentsState(count, mu, nu, scale, stamp)
+        integers = optax.tree.cast(zeros, encoding.CODE_TYPES[bits])
+        codes = jax.tree.map(lambda x: trees.zeros_with_slots(x, encoding.slots(next(layouts).size)), integers)
+        return CodedMomentsState(count, mu, trees.zeros_like(params), codes, scale, stamp)
+
+    def first_moment(gradient: jax.Array, mu: Any, count: jax.Array) -> tuple[jax.Array, jax.Array, Any]:
+        """The direction to precondition, the vector to add to V, and the new m."""
+        if b1 is None:
+            return gradient, gradient, None
+        direction = average = ((1 - b1) * gradient + b1 * mu.astype(gradient.dtype)).astype(gradient.dtype)
+        if nesterov:
+            now, ahead = correction(b1, count), correction(b1, jnp.asarray(optax.safe_increment(count)))
+            direction = (b1 * ahead * average + (1 - b1) * now * gradient).astype(gradient.dtype)
+        return direction, gradient - average if belief else gradient, average.astype(mu.dtype)
 
     def update(
-        updates: optax.Updates, state: BlockMomentsState, params: optax.Params | None
-    ) -> tuple[optax.Updates, BlockMomentsState]:
-        leaves = resolve.resolve(partition, state.nu, extra_axes=1)
+        updates: optax.Updates, state: MomentsState, params: optax.Params | None
+    ) -> tuple[optax.Updates, MomentsState]:
+        leaves, old_moments, fingerprint, valid = moment_states.read(state, partition, bits)
         count = jnp.asarray(optax.safe_increment(state.count))
-        scale, now = correction(b2, count), correction(b1, count)
-        fingerprint = Fingerprint.of(partition, leaves)
-        valid = matches_state(fingerprint, leaves, state)
-        gain = nan_unless(valid, 1.0 if nesterov else now)
-        ahead = correction(b1, jnp.asarray(optax.safe_increment(count))) if nesterov else now
-        layouts = (leaf.layout for leaf in leaves)
+        rates = encoding.Rates(*((1.0, 1.0) if b2 is None else (b2, 1 - b2)))  # type: ignore[arg-type]
+        scale, gain = correction(b2, count), nan_unless(valid, 1.0 if nesterov else correction(b1, count))
 
-        def step(path: trees.Path, nu: jax.Array, mu: Any, gradient: Any) -> tuple[Any, jax.Array, Any]:
-            layout = next(layouts)
-            if gradient is None:
-                return None, nu, mu
-            gradient = trees.gradient_like(path, gradient, layout.shape)
-            if mu_dtype is None and nu.dtype != trees.state_dtype(nu.dtype):  # The whole state was left in 16 bits.
-                mu = jax.tree.map(trees.widened, mu)
-            nu = trees.widened(nu)
-            vector = direction = gradient.astype(nu.dtype)
-            if b1 is not None:
-                direction = ((1 - b1) * vector + b1 * mu.astype(nu.dtype)).astype(nu.dtype)
-                mu, surprise = direction.astype(mu.dtype), vector - direction
-                if nesterov:
-                    direction = (b1 * ahead * direction + (1 - b1) * now * vector).astype(nu.dtype)
-                vector = surprise if belief else vector
-            nu = _accumulate(layout, vector, nu, *((1.0, 1.0) if b2 is None else (b2, 1 - b2)))
-            return Pending(direction, gain, nu, scale, layout, gradient.dtype), nu, mu
+        # From here on, each of these is a list with an entry for every leaf of the state.
+        stored, structure = jax.tree.flatten(state.nu)
+        gradients, mus = trees.entries_at(structure, updates), trees.entries_at(structure, state.mu)
+        directions, work = {}, {}
+        for index, (leaf, moment) in enumerate(zip(leaves, old_moments, strict=True)):
+            if gradients[index] is None:
+                continue
+            gradients[index] = trees.gradient_like(leaf.path, gradients[index], leaf.layout.shape)
+            dtype = trees.state_dtype(stored[index].dtype)
+            if mu_dtype is None and stored[index].dtype != dtype:  # The whole state was left in 16 bits.
+                mus[index] = jax.tree.map(trees.widened, mus[index])
+            directions[index], vector, mus[index] = first_moment(gradients[index].astype(dtype), mus[index], count)
+            work[index] = accumulate.job(leaf, vector, moment, (rates, count), solver)
 
-        pending, nu, mu = trees.map_to_several(3, step, state.nu, state.mu, updates)
+        moments, pending = list(old_moments), [None] * len(leaves)
+        for index, moment in jobs.run_all(work).items():
+            moments[index] = moment
+            pending[index] = Pending(  # type: ignore[call-overload]
+                directions[index], gain, moment, scale, leaves[index].layout, gradients[index].dtype
+            )
         stamp = jnp.where(valid, fingerprint.value, jnp.asarray(states.unboxed(state.fingerprint), jnp.uint32))
-        return pending, BlockMomentsState(count, None if b1 is None else mu, nu, scale.astype(jnp.float32), stamp)
+        mu = None if b1 is None else jax.tree.unflatten(structure, mus)
+        state = state._replace(count=count, mu=mu, nu_scale=scale.astype(jnp.float32), fingerprint=stamp)
+        return jax.tree.unflatten(structure, pending), moment_states.with_moments(state, moments)
 
     return named_stage("block_moments", init, update)

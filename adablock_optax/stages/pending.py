@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
+from adablock_optax.encoding import Coded
 from adablock_optax.partitions.layouts import Layout
 from adablock_optax.trees import name_of, path_of
 
@@ -23,7 +24,7 @@ class Pending:
     Attributes:
         direction: m̂ is `gain * direction`. The gain is applied after the solve, which saves a pass over m.
         gain: See `direction`.
-        moment: V, packed. V̂ is `scale * moment`.
+        moment: V, packed or in codes. V̂ is `scale` times it.
         scale: See `moment`.
         layout: The leaf's blocks.
         update_dtype: The gradient's dtype.
@@ -33,7 +34,7 @@ class Pending:
 
     direction: jax.Array
     gain: jax.Array
-    moment: jax.Array
+    moment: jax.Array | Coded
     scale: jax.Array
     layout: Layout
     update_dtype: np.dtype

@@ -9,6 +9,7 @@ import optax
 
 from adablock_optax import checks, jobs, trees
 from adablock_optax.checks import Scalar
+from adablock_optax.encoding import Coded
 from adablock_optax.partitions.layouts import Layout
 from adablock_optax.scopes import named_stage
 from adablock_optax.solvers import diagonal, dispatch
@@ -37,7 +38,7 @@ class _Solve:
 
     def __call__(self, arrays: tuple[Operands, jax.Array | None], scalars: Scalars) -> Solution:
         operands, selected = arrays
-        scalars = jax.tree.map(lambda x: jnp.asarray(x, operands.moment.dtype), scalars)
+        scalars = jax.tree.map(lambda x: jnp.asarray(x, operands.direction.dtype), scalars)
 
         def by_blocks() -> Solution:
             return self.layout.apply(self.choice.solve, operands, scalars)
@@ -81,7 +82,8 @@ def precondition(
         if pending is None:
             return (None,)
         layout, name = pending.layout, f"Leaf '{trees.name_of(path)}'"
-        choice = dispatch.choose(solver, layout.sizes, pending.moment.dtype, pending.direction.size, name)
+        coded = isinstance(pending.moment, Coded)
+        choice = dispatch.choose(solver, layout.sizes, pending.direction.dtype, pending.direction.size, name, coded)
         operands = Operands(pending.direction, pending.moment, jax.tree.map(trees.widened, peaks))
         scalars = Scalars(pending.scale, eps, pending.bounds)  # type: ignore[arg-type]
         most_in_a_loop = jobs.MOST_IN_A_LOOP if choice.expected.slow_to_compile else 1

@@ -1,8 +1,8 @@
 // Runs the solver's kernels outside XLA, so that sanitizers and emulators can watch them.
 //
-// Usage: driver KERNEL DTYPE < problems > results. A problem is seven int64s (outer,
-// run, inner, size, slots, spectrum, amsgrad), Scalars, and then its arrays.
-// Built with EMULATE_CUDA it runs the CUDA kernel, and otherwise the named CPU kernel.
+// Usage: driver KERNEL DTYPE < problems > results. A problem is eight int64s (outer, run, inner, size, slots,
+// spectrum, amsgrad, bytes a code), Scalars, and then its arrays. One with codes first has a gradient added to them.
+// Built with EMULATE_CUDA it runs the CUDA kernels, and otherwise the named CPU kernel.
 #include <cstdio>
 #include <string>
 #include <vector>
@@ -27,10 +27,12 @@ bool solve(const std::string&, const Problem<float>& p) {
   std::vector<float> scratch(2 * scratch_floats(p.size, 1));  // For two groups only, so that they take several tiles.
   return launch(p, scratch.data(), scratch.size(), nullptr) == cudaSuccess;
 }
+
+bool solve(const std::string&, const Accumulation<float>& p) { return launch(p, nullptr) == cudaSuccess; }
 #else
-template <class Real>
-bool solve(const std::string& name, const Problem<Real>& p) {
-  Kernel<Real>* kernel = best_kernel<Real>();
+template <class Task>
+bool solve(const std::string& name, const Task& p) {
+  Kernel<Task>* kernel = best_kernel<Task>();
   if (name == "baseline") kernel = solve_baseline;
 #ifdef __x86_64__
   if (name == "avx2") kernel = solve_avx2;
@@ -44,20 +46,39 @@ bool solve(const std::string& name, const Problem<Real>& p) {
 }
 #endif
 
+template <class T>
+void write_array(const std::vector<T>& values) {
+  if (!values.empty()) std::fwrite(values.data(), sizeof(T), values.size(), stdout);
+}
+
 template <class Real>
 int solve_all(const std::string& kernel) {
-  for (std::vector<int64_t> head; !(head = read_array<int64_t>(7)).empty();) {
+  for (std::vector<int64_t> head; !(head = read_array<int64_t>(8)).empty();) {
+    const Geometry geometry{head[0], head[1], head[2], int(head[3])};
     const int64_t count = head[0] * head[1] * head[2];
+    const int slots = head[4], bytes = head[7];
     const auto scalars = read_array<Scalars<Real>>(1);
-    const auto moment = read_array<Real>(count * head[4]), direction = read_array<Real>(count);
-    const auto peaks = read_array<Real>(count * head[6]);
+    auto moment = read_array<Real>(count * (bytes ? 1 : slots));
+    const auto direction = read_array<Real>(count), peaks = read_array<Real>(count * head[6]);
+    std::vector<char> stored;
+    Codes codes{};
+    Real shrinkage = 0;
+    if (bytes) {
+      const auto rates = read_array<Rates<Real>>(1);
+      shrinkage = read_array<Real>(1)[0];
+      const auto gradient = read_array<Real>(count);
+      const auto seeds = read_array<uint32_t>(count);
+      stored = read_array<char>(count * slots * bytes);
+      codes = {stored.data(), bytes, slots};
+      const Accumulation<Real> p{geometry, moment.data(), codes, gradient.data(), seeds.data(), rates.data()};
+      if (!solve(kernel, p)) return 1;
+    }
     std::vector<Real> result(count), new_peaks(peaks.size());
-    const Problem<Real> p{moment.data(), direction.data(), head[6] ? peaks.data() : nullptr, scalars.data(),
-                          result.data(), head[6] ? new_peaks.data() : nullptr, head[0], head[1], head[2],
-                          int(head[3]), int(head[4]), head[5] ? Method::kSpectrum : Method::kResolvents};
+    const Problem<Real> p{geometry, moment.data(), direction.data(), head[6] ? peaks.data() : nullptr, scalars.data(),
+                          result.data(), head[6] ? new_peaks.data() : nullptr, bytes ? 1 : slots,
+                          head[5] ? Method::kSpectrum : Method::kResolvents, codes, shrinkage};
     if (!solve(kernel, p)) return 1;
-    std::fwrite(result.data(), sizeof(Real), count, stdout);
-    if (head[6]) std::fwrite(new_peaks.data(), sizeof(Real), count, stdout);
+    write_array(result), write_array(new_peaks), write_array(stored);
   }
   return 0;
 }

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from adablock_optax.solvers.interface import Solver
+from adablock_optax.encoding import Coded, Rates, Sample
+from adablock_optax.solvers.interface import CodeSolver
 from adablock_optax.solvers.native import library, toolchain
 from adablock_optax.solvers.problem import Operands, Scalars, Solution
 
@@ -14,7 +15,7 @@ TARGET = "adablock_solve"
 
 
 @dataclasses.dataclass(frozen=True)
-class CpuSolver(Solver):
+class CpuSolver(CodeSolver):
     """Takes float32 and float64 blocks of up to 128."""
 
     name = "native"
@@ -47,3 +48,7 @@ class CpuSolver(Solver):
     def solve(self, operands: Operands, scalars: Scalars, size: int, axis: int, platform: str) -> Solution:
         """Solves every device's blocks."""
         return library.on_each_device(self.solve_locally, operands, scalars, size, axis, platform)
+
+    def accumulate(self, sample: Sample, rates: Rates, size: int, axis: int, platform: str) -> Coded:
+        """Adds a gradient to every device's codes."""
+        return library.accumulate_on_each_device(TARGET, sample, rates, size, axis)

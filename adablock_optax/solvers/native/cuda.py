@@ -2,14 +2,16 @@
 
 import ctypes
 import dataclasses
+import functools
 import math
 from pathlib import Path
 
 import jax
 import numpy as np
 
+from adablock_optax.encoding import Coded, Rates, Sample
 from adablock_optax.solvers import platforms
-from adablock_optax.solvers.interface import Solver
+from adablock_optax.solvers.interface import CodeSolver
 from adablock_optax.solvers.native import library, toolchain, trial
 from adablock_optax.solvers.problem import Operands, Scalars, Solution
 
@@ -17,12 +19,12 @@ PATH = toolchain.library_path("cuda")
 KERNEL_SIZES = (4, 8, 16, 32, 64, library.MAX_SIZE)
 """A leaf takes the first kernel that is large enough for its blocks, as in `with_team` of cuda/team.h."""
 
-_faults: dict[tuple[str, int], str | None] = {}
-"""The outcome of each kernel's one trial in this process."""
+_faults: dict[tuple[str, int, bool], str | None] = {}
+"""The outcome of each kernel's one trial in this process, and of its one trial with codes."""
 
 
 @dataclasses.dataclass(frozen=True)
-class CudaSolver(Solver):
+class CudaSolver(CodeSolver):
     """Takes float32 blocks of up to 128, with each kernel that has solved a known problem on this machine.
 
     Attributes:
@@ -48,21 +50,18 @@ class CudaSolver(Solver):
 
     def obstacle(self, size: int) -> str | None:
         """The library may be missing, stale or refused, and its kernel may fail on this card."""
-        device = platforms.local_device(self.platform)
-        if device is None and self.needs_device:
+        if platforms.local_device(self.platform) is None and self.needs_device:
             return "There is no local GPU on which to check the CUDA solver."
         if isinstance(loaded := self._library(), str):
             return (
                 f"The CUDA solver {loaded}. Install this package with its `cuda` extra, which brings a compiler, and "
                 "run `python -m adablock_optax.build`."
             )
-        if device is not None and (fault := self._trial(device, size)):
-            return (
-                f"On this {device.device_kind}, the CUDA solver {fault}. It needs a Turing card (T4) or newer, and a "
-                "driver for the CUDA version that built it. Update the driver, or set NVCC to a compiler that suits "
-                "it and run `python -m adablock_optax.build`."
-            )
-        return None
+        return self._trial(size, coded=False)
+
+    def obstacle_to_codes(self, size: int) -> str | None:
+        """Reading and updating codes may fail on this card too."""
+        return self._trial(size, coded=True)
 
     def solve_locally(self, operands: Operands, scalars: Scalars, size: int, axis: int) -> Solution:
         """Solves one device's blocks. XLA allocates the scratch, as one more result."""
@@ -79,11 +78,24 @@ class CudaSolver(Solver):
         """Solves every device's blocks."""
         return library.on_each_device(self.solve_locally, operands, scalars, size, axis, platform)
 
-    def _trial(self, device: jax.Device, size: int) -> str | None:
+    def accumulate(self, sample: Sample, rates: Rates, size: int, axis: int, platform: str) -> Coded:
+        """Adds a gradient to every device's codes."""
+        return library.accumulate_on_each_device(self.target, sample, rates, size, axis)
+
+    def _trial(self, size: int, coded: bool) -> str | None:
+        if (device := platforms.local_device(self.platform)) is None:
+            return None
         kernel_size = next(n for n in KERNEL_SIZES if n >= size)
-        if (key := (self.target, kernel_size)) not in _faults:
-            _faults[key] = trial.fault(self.solve_locally, device, kernel_size)
-        return _faults[key]
+        if (key := (self.target, kernel_size, coded)) not in _faults:
+            accumulate = [functools.partial(library.accumulate_locally, self.target)] if coded else []
+            _faults[key] = trial.fault(self.solve_locally, device, kernel_size, *accumulate)
+        if _faults[key] is None:
+            return None
+        return (
+            f"On this {device.device_kind}, the CUDA solver {_faults[key]}. It needs a Turing card (T4) or newer, and "
+            "a driver for the CUDA version that built it. Update the driver, or set NVCC to a compiler that suits "
+            "it and run `python -m adablock_optax.build`."
+        )
 
     def _library(self) -> ctypes.CDLL | str:
         return library.load(self.path, self.target, self.platform)

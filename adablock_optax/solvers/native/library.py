@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from adablock_optax import encoding
+from adablock_optax.encoding import Coded, Rates, Sample
 from adablock_optax.opaque import opaque
 from adablock_optax.solvers import eigh, platforms, spectral
 from adablock_optax.solvers.native import toolchain
@@ -19,7 +21,7 @@ MAX_SIZE = 128
 
 @functools.cache
 def load(path: Path, target: str, platform: str) -> ctypes.CDLL | str:
-    """The library, with its handler registered as `target`. Or else what is wrong with it, to end "The solver ..."."""
+    """The library, with its handlers registered under `target`. Or else what is wrong, to end "The solver ..."."""
     if not path.exists():
         return f"is not built in {path.parent}"
     try:
@@ -31,8 +33,9 @@ def load(path: Path, target: str, platform: str) -> ctypes.CDLL | str:
     # Start the backend first. Until then a registration is only queued, and its failure would take the backend down.
     platforms.local_device(platform)
     try:
-        handler = jax.ffi.pycapsule(getattr(library, toolchain.handler_symbol()))
-        jax.ffi.register_ffi_target(target, handler, platform="CUDA" if platform == "cuda" else platform)
+        for suffix in ("", toolchain.ACCUMULATE):
+            handler = jax.ffi.pycapsule(getattr(library, toolchain.handler_symbol() + suffix))
+            jax.ffi.register_ffi_target(target + suffix, handler, platform="CUDA" if platform == "cuda" else platform)
     except RuntimeError as error:
         return f"was refused by XLA ({error})"
     return library
@@ -48,18 +51,37 @@ def call(
 ) -> Solution:
     """Calls the handler on one device's arrays. Any `scratch` comes first among its results, and is dropped."""
     vectors = [x for x in (operands.direction, operands.peaks) if x is not None]
-    dtype = operands.moment.dtype
+    dtype = operands.direction.dtype
     bounds = scalars.bounds or (0.0, jnp.finfo(dtype).max)  # An infinity would trip `jax.debug_infs`.
     numbers = jnp.stack([scalars.scale, scalars.eps, *bounds], dtype=dtype)
+    moment, codes = operands.moment, []
+    if isinstance(moment, Coded):  # The diagonal is then V's only slot.
+        moment, codes = moment.variance[..., None], [moment.codes]
     results = jax.ffi.ffi_call(target, [*scratch, *map(jax.typeof, vectors)])(
         numbers,
-        operands.moment,
+        moment,
         *vectors,
+        *codes,
+        shrinkage=np.float64(encoding.shrinkage(*codes) if codes else 0),
         axis=np.int64(axis),
         size=np.int64(size),
         spectrum=needs_spectrum(operands, scalars),
     )[len(scratch) :]
     return results[0], None if operands.peaks is None else results[1]
+
+
+def accumulate_locally(target: str, sample: Sample, rates: Rates, size: int, axis: int) -> Coded:
+    """Adds a gradient to the codes on one device, in place."""
+    results = [jax.typeof(array) for array in sample.moment]
+    handler = jax.ffi.ffi_call(target + toolchain.ACCUMULATE, results, input_output_aliases={1: 0, 2: 1})
+    arguments = jnp.stack(rates), *sample.moment, sample.vector, sample.seeds
+    return Coded(*handler(*arguments, axis=np.int64(axis), size=np.int64(size)))
+
+
+def accumulate_on_each_device(target: str, sample: Sample, rates: Rates, size: int, axis: int) -> Coded:
+    """Has each device add to its own blocks. Nothing differentiates this, so nothing need stand in for it."""
+    local = functools.partial(accumulate_locally, target, size=size, axis=axis)
+    return opaque(local, local, eigh.grain(sample.vector.ndim, size, axis), f"accumulate by {target}")(sample, rates)
 
 
 LocalSolve = Callable[[Operands, Scalars, int, int], Solution]

@@ -26,19 +26,49 @@ struct Scalars {
 
 enum class Method { kResolvents, kSpectrum };
 
-// Arrays are [outer, run, inner], and `moment` has a last axis of `slots`.
-// Blocks are `size` consecutive coordinates along `run`.
+// Arrays are [outer, run, inner]. Blocks are `size` consecutive coordinates along `run`.
+struct Geometry {
+  int64_t outer, run, inner;
+  int size;
+};
+
+// The codes of algorithm/encoding.h: signed integers of 1 or 2 `bytes`, in an array with a last axis of `slots`.
+struct Codes {
+  void* data;
+  int bytes, slots;
+
+  ADABLOCK_INLINE int levels() const { return bytes == 1 ? 128 : 32768; }
+};
+
+// A solve. `moment` has a last axis of `slots`. Beside codes, it holds only V's diagonal.
 template <class Real>
-struct Problem {
+struct Problem : Geometry {
   const Real* moment;
   const Real* direction;
   const Real* peaks;  // Null, like new_peaks, unless AMSGrad is on.
   const Scalars<Real>* scalars;
   Real* result;
   Real* new_peaks;
-  int64_t outer, run, inner;
-  int size, slots;
+  int slots;
   Method method;
+  Codes codes;     // Its data is null if V is in floats.
+  Real shrinkage;  // Of the correlations that the codes give.
+};
+
+// V becomes decay V + weight g g^T.
+template <class Real>
+struct Rates {
+  Real decay, weight;
+};
+
+// That update, of a V in codes, in place.
+template <class Real>
+struct Accumulation : Geometry {
+  Real* variance;
+  Codes codes;
+  const Real* gradient;
+  const uint32_t* seeds;
+  const Rates<Real>* rates;
 };
 
 // The blocks of one size: the whole ones, or the shorter last one of each run.
@@ -47,21 +77,18 @@ struct Segment {
   int64_t start, per_run, count;
 };
 
-template <class Real>
-ADABLOCK_INLINE Segment whole_blocks(const Problem<Real>& p) {
+ADABLOCK_INLINE Segment whole_blocks(const Geometry& p) {
   const int64_t per_run = p.run / p.size;
   return {p.size, 0, per_run, p.outer * per_run * p.inner};
 }
 
-template <class Real>
-ADABLOCK_INLINE Segment short_blocks(const Problem<Real>& p) {
+ADABLOCK_INLINE Segment short_blocks(const Geometry& p) {
   const int size = static_cast<int>(p.run % p.size);
   return {size, p.run - size, 1, size == 0 ? 0 : p.outer * p.inner};
 }
 
 // The index of a block's first coordinate. Coordinate i is `i * inner` further.
-template <class Real>
-ADABLOCK_INLINE int64_t origin(const Problem<Real>& p, const Segment& s, int64_t block) {
+ADABLOCK_INLINE int64_t origin(const Geometry& p, const Segment& s, int64_t block) {
   const int64_t strip = block / p.inner;
   const int64_t row = strip / s.per_run * p.run + s.start + strip % s.per_run * s.size;
   return row * p.inner + block % p.inner;

@@ -1,4 +1,4 @@
-// The CPU entry point: shares the blocks among XLA's threads.
+// The CPU entry points: they share the blocks among XLA's threads.
 #include <atomic>
 #include <memory>
 #include <new>
@@ -22,11 +22,11 @@ TileRow* thread_memory(int rows) {
 
 // Threads take batches until none is left, and whichever finishes the last one
 // completes the call. None waits for another: the caller is itself one of the
-// pool's threads, so waiting could deadlock.
-template <class Real>
+// pool's threads, so waiting could deadlock. `Task` is a Problem or an Accumulation.
+template <class Task>
 class Job {
  public:
-  explicit Job(const Problem<Real>& problem, int64_t threads)
+  explicit Job(const Task& problem, int64_t threads)
       : problem_(problem),
         whole_(whole_blocks(problem)),
         short_(short_blocks(problem)),
@@ -58,19 +58,19 @@ class Job {
   ffi::Error solve(const Segment& segment, int64_t index) const {
     TileRow* memory = thread_memory(memory_rows(problem_));
     if (!memory) return ffi::Error(ffi::ErrorCode::kResourceExhausted, "adablock native solver: out of memory");
-    best_kernel<Real>()(problem_, segment, index * batch_, std::min(segment.count, (index + 1) * batch_), memory);
+    best_kernel<Task>()(problem_, segment, index * batch_, std::min(segment.count, (index + 1) * batch_), memory);
     return ffi::Error::Success();
   }
 
-  const Problem<Real> problem_;
+  const Task problem_;
   const Segment whole_, short_;
   const int64_t batch_;
   std::atomic<int64_t> next_{0};
   ffi::CountDownPromise done_;
 };
 
-template <class Real>
-ffi::Future start(const ffi::ErrorOr<Problem<Real>>& problem, ffi::ThreadPool& pool) {
+template <class Task>
+ffi::Future start(const ffi::ErrorOr<Task>& problem, ffi::ThreadPool& pool) {
   if (!problem.has_value()) {
     ffi::Promise refusal;
     ffi::Future future(refusal);
@@ -78,28 +78,40 @@ ffi::Future start(const ffi::ErrorOr<Problem<Real>>& problem, ffi::ThreadPool& p
     return future;
   }
   const int64_t threads = std::max<int64_t>(1, pool.num_threads());
-  const auto job = std::make_shared<Job<Real>>(*problem, threads);
+  const auto job = std::make_shared<Job<Task>>(*problem, threads);
   ffi::Future future = job->future();
   for (int64_t i = 1; i < std::min(threads, job->batches()); ++i) pool.Schedule([job] { job->work(); });
   job->work();
   return future;
 }
 
-ffi::Future solve_on_cpu(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets, int64_t axis,
-                         int64_t size, bool spectrum) {
+bool is_float64(ffi::RemainingArgs args) {
   const auto first = args.get<ffi::AnyBuffer>(0);
-  if (first.has_value() && first->element_type() == ffi::F64) {
+  return first.has_value() && first->element_type() == ffi::F64;
+}
+
+ffi::Future solve_on_cpu(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets, int64_t axis,
+                         int64_t size, bool spectrum, double shrinkage) {
+  if (is_float64(args)) {
     // In float64 the resolvents take so many terms that the smallest blocks are quicker by QL sweeps.
-    return start(read_problem<ffi::F64>(args, rets, axis, size, spectrum || size <= 5), pool);
+    return start(read_problem<ffi::F64>(args, rets, axis, size, spectrum || size <= 5, shrinkage), pool);
   }
-  return start(read_problem<ffi::F32>(args, rets, axis, size, spectrum), pool);
+  return start(read_problem<ffi::F32>(args, rets, axis, size, spectrum, shrinkage), pool);
+}
+
+ffi::Future accumulate_on_cpu(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets, int64_t axis,
+                              int64_t size) {
+  if (is_float64(args)) return start(read_accumulation<ffi::F64>(args, rets, axis, size), pool);
+  return start(read_accumulation<ffi::F32>(args, rets, axis, size), pool);
 }
 
 }  // namespace
 }  // namespace adablock
 
-// The build names the symbol after the sources, so that a stale library is noticed.
+// The build names the symbols after the sources, so that a stale library is noticed.
 #pragma GCC visibility push(default)
 XLA_FFI_DEFINE_HANDLER_SYMBOL(ADABLOCK_HANDLER, adablock::solve_on_cpu,
                               adablock::bind_solve(xla::ffi::Ffi::Bind().Ctx<xla::ffi::ThreadPool>()));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(ADABLOCK_ACCUMULATOR, adablock::accumulate_on_cpu,
+                              adablock::bind_accumulate(xla::ffi::Ffi::Bind().Ctx<xla::ffi::ThreadPool>()));
 #pragma GCC visibility pop

@@ -1,8 +1,9 @@
-// Solves tiles of blocks, one block in each SIMD lane. The build names the entry point in ADABLOCK_KERNEL.
+// Solves tiles of blocks, one block in each SIMD lane. The build names the entry points in ADABLOCK_KERNEL.
 #include "cpu/kernel.h"
 
 #include "algorithm/lift.h"
 #include "algorithm/resolvents.h"
+#include "cpu/codes.h"
 #include "cpu/householder.h"
 #include "cpu/tile.h"
 
@@ -72,7 +73,11 @@ void solve_tiles(const Problem<Real> p, const Segment& segment, int64_t begin, i
   const Quadrature<Real>& rule = quadrature<Real>();
   for (int64_t first = begin; first < end; first += Lane::kWidth) {
     const Tile<Lane> tile(p, segment, first, end);
-    tile.load_moment(n, work.row(0));
+    if (p.codes.data) {
+      load_coded_moment(tile, p, work);
+    } else {
+      tile.load_moment(p, n, work.row(0));
+    }
     tile.load(p.direction, n, work.vector());
     if (p.peaks) tile.load(p.peaks, n, work.peaks());
 
@@ -108,6 +113,30 @@ void solve_segment(const Problem<Real>& p, const Segment& segment, int64_t begin
   }
 }
 
+template <class Real>
+void accumulate_segment(const Accumulation<Real> p, const Segment& segment, int64_t begin, int64_t end, TileRow* memory) {
+  using Lane = Lanes<Real, 2>;
+  const int n = segment.size;
+  Lane *const codes = reinterpret_cast<Lane*>(memory), *const arrays = codes + triangle(n - 1);
+  Lane *const variance = arrays, *const gradient = arrays + n;
+  Words<Lane>* const seeds = reinterpret_cast<Words<Lane>*>(arrays + 2 * n);
+  const Accumulator<Real, Lane> accumulator{*p.rates, Real(p.codes.levels()), arrays + 3 * n, arrays + 4 * n, arrays + 5 * n};
+  for (int64_t first = begin; first < end; first += Lane::kWidth) {
+    const Tile<Lane> tile(p, segment, first, end);
+    load_codes(tile, p, p.codes, n, codes);
+    tile.load(p.variance, n, variance);
+    tile.load(p.gradient, n, gradient);
+    tile.load(p.seeds, n, seeds);
+    const int64_t next = origin(p, segment, first + Lane::kWidth);
+    for (int i = 0; i < n; ++i) {
+      prefetch(p, next, Lane::kWidth, i);
+      variance[i] = accumulator.add(i, codes + triangle(i - 1), variance[i], gradient[i], seeds[i]);
+    }
+    tile.store(variance, n, p.variance);
+    store_codes(tile, p, p.codes, n, codes);
+  }
+}
+
 }  // namespace
 
 void ADABLOCK_KERNEL(const Problem<float>& p, const Segment& segment, int64_t begin, int64_t end, TileRow* memory) {
@@ -116,6 +145,14 @@ void ADABLOCK_KERNEL(const Problem<float>& p, const Segment& segment, int64_t be
 
 void ADABLOCK_KERNEL(const Problem<double>& p, const Segment& segment, int64_t begin, int64_t end, TileRow* memory) {
   solve_segment(p, segment, begin, end, memory);
+}
+
+void ADABLOCK_KERNEL(const Accumulation<float>& p, const Segment& segment, int64_t begin, int64_t end, TileRow* memory) {
+  accumulate_segment(p, segment, begin, end, memory);
+}
+
+void ADABLOCK_KERNEL(const Accumulation<double>& p, const Segment& segment, int64_t begin, int64_t end, TileRow* memory) {
+  accumulate_segment(p, segment, begin, end, memory);
 }
 
 }  // namespace adablock

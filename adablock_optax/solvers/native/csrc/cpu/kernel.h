@@ -20,16 +20,23 @@ ADABLOCK_INLINE int memory_rows(const Problem<Real>& p) {
   return workspace_lanes(p.size) + (p.method == Method::kSpectrum ? tape_lanes(p.size) : 0);
 }
 
-// Solves the segment's blocks from `begin` up to `end`.
 template <class Real>
-using Kernel = void(const Problem<Real>&, const Segment&, int64_t begin, int64_t end, TileRow* memory);
+ADABLOCK_INLINE int memory_rows(const Accumulation<Real>& p) {
+  return accumulation_lanes(p.size);
+}
 
-Kernel<float> solve_baseline, solve_avx2, solve_avx512;
-Kernel<double> solve_baseline, solve_avx2, solve_avx512;
+// Does the task for the segment's blocks from `begin` up to `end`.
+template <class Task>
+using Kernel = void(const Task&, const Segment&, int64_t begin, int64_t end, TileRow* memory);
+
+Kernel<Problem<float>> solve_baseline, solve_avx2, solve_avx512;
+Kernel<Problem<double>> solve_baseline, solve_avx2, solve_avx512;
+Kernel<Accumulation<float>> solve_baseline, solve_avx2, solve_avx512;
+Kernel<Accumulation<double>> solve_baseline, solve_avx2, solve_avx512;
 
 // The fastest kernel that this processor runs.
-template <class Real>
-ADABLOCK_INLINE Kernel<Real>* best_kernel() {
+template <class Task>
+ADABLOCK_INLINE Kernel<Task>* best_kernel() {
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq")) return solve_avx512;
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return solve_avx2;

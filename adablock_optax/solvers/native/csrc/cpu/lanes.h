@@ -2,6 +2,8 @@
 // latency hides behind the others.
 #pragma once
 
+#include <limits>
+
 #include "cpu/registers.h"
 
 namespace adablock {
@@ -75,6 +77,29 @@ struct Lanes {
   friend ADABLOCK_INLINE Lanes abs(In a) { return each([&](int r) { return blend(sign_bit(), Part{}, a.part[r]); }); }
   friend ADABLOCK_INLINE Lanes copysign(In a, In b) {
     return each([&](int r) { return blend(sign_bit(), b.part[r], a.part[r]); });
+  }
+  // Of a value far under 1 / epsilon. In the sum, no bits are left for a fraction.
+  friend ADABLOCK_INLINE Lanes nearest(In a) {
+    constexpr Real kShift = 1.5 / std::numeric_limits<Real>::epsilon();
+    return a + kShift - kShift;
+  }
+};
+
+// 32 bits for each of a lane type's values.
+template <class Lane>
+struct Words {
+  using Part = Alongside<uint32_t, typename Lane::Real>;
+  using Signed = Alongside<int32_t, typename Lane::Real>;
+
+  Part part[Lane::kParts];
+
+  ADABLOCK_INLINE uint32_t* values() { return reinterpret_cast<uint32_t*>(part); }
+
+  friend ADABLOCK_INLINE Words operator*(const Words& a, uint32_t b) {
+    return Lane::template each<Words>([&](int r) { return a.part[r] * b; });
+  }
+  friend ADABLOCK_INLINE Lane as_signed(const Words& a) {
+    return Lane::each([&](int r) { return __builtin_convertvector(Signed(a.part[r]), typename Lane::Part); });
   }
 };
 

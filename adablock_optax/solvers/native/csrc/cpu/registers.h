@@ -43,6 +43,10 @@ using Bits = decltype(Register<Real>{} < Register<Real>{});
 template <class Real>
 constexpr int kRegisterWidth = kRegisterBytes / sizeof(Real);
 
+// As many elements as a register has Reals.
+template <class Element, class Real>
+using Alongside = typename VectorOf<Element, kRegisterWidth<Real> * sizeof(Element)>::Type;
+
 // A register is made of pieces of 16 bytes. Shuffles within a piece are the cheap ones.
 constexpr int kPieces = kRegisterBytes / 16;
 

@@ -10,6 +10,9 @@ inline constexpr int kTermsAtOnce = 3;
 
 ADABLOCK_INLINE constexpr int workspace_lanes(int n) { return triangle(n) + (8 + 2 * kTermsAtOnce) * n; }
 
+// Adding to V's codes takes those, and six entries a coordinate.
+ADABLOCK_INLINE constexpr int accumulation_lanes(int n) { return triangle(n - 1) + 6 * n; }
+
 template <class LaneType>
 struct Workspace {
   using Lane = LaneType;

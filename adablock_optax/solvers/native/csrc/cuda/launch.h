@@ -1,4 +1,4 @@
-// Launches the kernel. Nothing here allocates or waits, so a CUDA graph can record it.
+// Launches the kernels. Nothing here allocates or waits, so a CUDA graph can record them.
 #pragma once
 
 #include <algorithm>
@@ -33,6 +33,21 @@ inline cudaError_t launch(const Problem<float>& p, float* scratch, int64_t scrat
       config.blockDim = dim3(Team::kThreads);
       config.stream = stream;
       const cudaError_t status = cudaLaunchKernelEx(&config, solve_kernel<Team>, p, segment, quadrature<float>(), scratch);
+      if (status != cudaSuccess) return status;
+    }
+    return cudaSuccess;
+  });
+}
+
+inline cudaError_t launch(const Accumulation<float>& p, cudaStream_t stream) {
+  return with_team(p.size, [&](auto team) {
+    for (const Segment& segment : {whole_blocks(p), short_blocks(p)}) {
+      if (segment.count == 0) continue;
+      cudaLaunchConfig_t config = {};
+      config.gridDim = dim3(static_cast<unsigned>((segment.count + kAccumulatingThreads - 1) / kAccumulatingThreads));
+      config.blockDim = dim3(kAccumulatingThreads);
+      config.stream = stream;
+      const cudaError_t status = cudaLaunchKernelEx(&config, accumulate_kernel<decltype(team)::kSize>, p, segment);
       if (status != cudaSuccess) return status;
     }
     return cudaSuccess;

@@ -24,6 +24,8 @@ ADABLOCK_INLINE float max(float a, float b) { return a < b ? b : a; }
 ADABLOCK_INLINE float sqrt(float a) { return ::sqrtf(a); }
 ADABLOCK_INLINE float abs(float a) { return ::fabsf(a); }
 ADABLOCK_INLINE float copysign(float a, float b) { return ::copysignf(a, b); }
+ADABLOCK_INLINE float nearest(float a) { return ::rintf(a); }
+ADABLOCK_INLINE float as_signed(uint32_t bits) { return static_cast<float>(static_cast<int32_t>(bits)); }
 
 // An int that is known at compile time. An array stays in registers only if every index into it is one.
 template <int n>

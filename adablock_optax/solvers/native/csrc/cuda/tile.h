@@ -4,7 +4,7 @@
 // order of its addresses, whichever thread then needs each value.
 #pragma once
 
-#include "cuda/team.h"
+#include "cuda/codes.h"
 
 namespace adablock {
 
@@ -36,7 +36,11 @@ struct Tile {
       vector[block][i] = p.direction[at];
       if (p.peaks) peaks[block][i] = p.peaks[at];
     });
-    load_moment(p, segment.size);
+    if (p.codes.data) {
+      load_coded_moment<Team>(p, origin[Team::block()], segment.size, matrix[Team::block()]);
+    } else {
+      load_moment(p, segment.size);
+    }
     __syncthreads();
   }
 

@@ -1,0 +1,108 @@
+"""Moves one leaf's V, and AMSGrad's peaks, from one layout and `nu_bits` to another."""
+
+import dataclasses
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+
+from adablock_optax import packing, sharding
+from adablock_optax.arithmetic import ratio
+from adablock_optax.encoding import Coded
+from adablock_optax.partitions.layouts import Layout
+from adablock_optax.solvers import conversion, dispatch, eigh, spectral
+from adablock_optax.solvers.problem import Operands, Scalars, variance_of
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def moved_moment(
+    moment: jax.Array | Coded, old: Layout, new: Layout, codes: jax.ShapeDtypeStruct | None
+) -> jax.Array | Coded:
+    """V under the new layout: in codes like `codes`, or in floats if that is None."""
+    if old == new and isinstance(moment, Coded) and codes is not None and moment.codes.dtype == codes.dtype:
+        return moment
+
+    def move(arrays: tuple[jax.Array, jax.Array | Coded], _: tuple[()]) -> jax.Array | Coded:
+        variance, moment = arrays
+        packed = _regrouped(_in_floats(moment, old), old, new)
+        if codes is None:
+            return packed
+        if new.size == 1:
+            return Coded(variance, jnp.zeros_like(packed, codes.dtype))
+        return new.apply(functools.partial(conversion.encoded, like=codes), (variance, packed), ())
+
+    return sharding.with_auto_axes(move, (variance_of(moment), moment), ())
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def moved_peaks(peaks: jax.Array, moment: jax.Array | Coded, old: Layout, new: Layout) -> jax.Array:
+    """The eigenvalues of the new blocks, once each old block's V has been scaled up to the sum of its peaks."""
+    if old == new:
+        return peaks
+
+    def move(arrays: tuple[jax.Array, jax.Array | Coded], _: tuple[()]) -> jax.Array:
+        peaks, moment = arrays
+        total, trace = old.apply(_block_sums, (peaks, variance_of(moment)), ())
+        scaled = ratio(_in_floats(moment, old), trace[..., None]) * total[..., None]
+        zeros = jnp.zeros_like(peaks)
+        solve = dispatch.choose("eigh", new.sizes, peaks.dtype, peaks.size, "").solve
+        scalars = Scalars(scale=jnp.ones((), peaks.dtype), eps=jnp.zeros((), peaks.dtype))
+        return new.apply(solve, Operands(zeros, _regrouped(scaled, old, new), zeros), scalars)[1]
+
+    return sharding.with_auto_axes(move, (peaks, moment), ())
+
+
+def _in_floats(moment: jax.Array | Coded, layout: Layout) -> jax.Array:
+    if not isinstance(moment, Coded):
+        return moment
+    return moment.variance[..., None] if layout.size == 1 else layout.apply(conversion.decoded, moment, ())
+
+
+def _regrouped(packed: jax.Array, old: Layout, new: Layout) -> jax.Array:
+    """Each entry of V that both layouts hold, and 0 for the rest. A part of V is positive semidefinite as V is.
+
+    Only the axes that blocks span take part. From blocks along axis 1 to blocks along axis 2, a leaf of
+    `[layers, 6, 4]` is read as `[24 coordinates, slots, layers]`.
+    """
+    if old == new:
+        return packed
+    spanned = sorted({*old.spanned, *new.spanned})
+    shape = tuple(length if axis in spanned else 1 for axis, length in enumerate(old.shape))
+    coordinate, slot, held = _sources(dataclasses.replace(old, shape=shape), dataclasses.replace(new, shape=shape))
+
+    moved, front = (*spanned, packed.ndim - 1), range(len(spanned) + 1)
+    packed = jnp.moveaxis(packed, moved, front)
+    lengths, others = packed.shape[: len(spanned)], packed.shape[len(front) :]
+    entries = packed.reshape(-1, old.slots, *others)[coordinate, slot]
+    entries = jnp.where(held.reshape(held.shape + (1,) * len(others)), entries, 0)
+    return jnp.moveaxis(entries.reshape(*lengths, new.slots, *others), front, moved)
+
+
+def _sources(old: Layout, new: Layout) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """For each coordinate and slot of the new layout: where the old one keeps that entry, and whether it does."""
+    index = jnp.arange(math.prod(old.shape)).reshape(old.shape)
+    block, place, size = (x.ravel() for x in old.apply(_places, index, ()))
+    own = index.reshape(-1, 1)
+    partner = new.apply(functools.partial(packing.partners, slots=new.slots), index, ()).reshape(-1, new.slots)
+
+    held = block[own] == block[partner]
+    gap = jnp.where(held, (place[partner] - place[own]) % size[own], 0)
+    is_ahead = gap <= size[own] // 2  # Otherwise the partner has the entry, counting on round the block's end.
+    return jnp.where(is_ahead, own, partner), jnp.where(is_ahead, gap, size[own] - gap), held
+
+
+def _places(index: jax.Array, scalars: tuple[()], size: int, axis: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The kernel that gives each coordinate its block's first index, its place in the block, and the block's size."""
+    position = jnp.zeros_like(index) + jax.lax.broadcasted_iota(index.dtype, index.shape, axis)
+    start = position - position % size
+    return jnp.take_along_axis(index, start, axis), position - start, jnp.minimum(size, index.shape[axis] - start)
+
+
+def _block_sums(arrays: tuple[jax.Array, ...], scalars: tuple[()], size: int, axis: int) -> tuple[jax.Array, ...]:
+    """The kernel that gives each coordinate its block's sum of each array."""
+
+    def block_sums(_: spectral.Eigh, chunk: tuple[jax.Array, ...], scalars: tuple[()]) -> tuple[jax.Array, ...]:
+        return tuple(jnp.broadcast_to(x.sum(-1, keepdims=True), x.shape) for x in chunk)
+
+    return arrays if size == 1 else eigh.plain(block_sums, "other", arrays, scalars, size, axis)
