@@ -23,7 +23,7 @@ from adablock_optax import checks
 from adablock_optax.arithmetic import ratio
 
 UNCODED = 32
-CODE_TYPES = {8: np.dtype(np.int8), 16: np.dtype(np.int16)}
+CODE_TYPES: dict[int, np.dtype] = {8: np.dtype(np.int8), 16: np.dtype(np.int16)}
 
 _TINY = 1e-30
 """In a row of length 1, a magnitude or a square under this counts as 0."""

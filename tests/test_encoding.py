@@ -34,6 +34,7 @@ def correlated(steps, *shape):
 
 def blocks_of(moments, blocks):
     """Each block's m, variances and codes."""
+    moments = jax.device_get(moments)
     mu, nu, codes = np.ravel(moments.mu), np.ravel(moments.nu), np.reshape(moments.codes, (moments.nu.size, -1))
     return [(mu[block], nu[block], codes[block]) for block in blocks]
 
@@ -127,7 +128,7 @@ def hard_gradients(size):
     noise, shared = normal(150, size, 8), normal(150, 1, 8, seed=1)
     cases = {"independent": noise, "steady": normal(size, 8, seed=2) + 0.05 * noise, "spike": noise.copy()}
     cases["spike"][60] *= 1e4
-    cases["late"] = noise * (np.arange(150)[:, None, None] > 10 * (np.arange(size)[:, None] % 9))
+    cases["late"] = noise * (np.arange(150)[:, None, None] >= 10 * (np.arange(size)[:, None] % 9))
     return cases | {f"equal to {gap}": shared + np.float32(gap) * noise for gap in (0.1, 0.03, 0.003, 0)}
 
 
@@ -202,7 +203,7 @@ def test_diagnostics_and_from_adam():
     for bits in (16, 32):
         tx = ab.adablock(0.1, nu_bits=bits)
         steps, state = run(tx, gradients, ab.from_adam(adam, tx.init(jax.tree.map(lambda x: x[0], gradients))))
-        reports.append(ab.diagnostics(state))
+        reports.append(jax.tree.map(float, ab.diagnostics(state)))
         updates.append(steps)
     assert_trees_close(*updates, 2e-3)
     assert reports[0] == pytest.approx(reports[1], rel=5e-3, abs=1e-3)
@@ -210,7 +211,7 @@ def test_diagnostics_and_from_adam():
 
 @pytest.mark.parametrize(("saved", "asked"), [(8, 16), (16, 8), (8, 32), (32, 8)])
 def test_a_state_of_another_width_is_refused(saved, asked):
-    with pytest.raises(ValueError, match=f"`nu_bits` is {asked}.*ab.migrate"):
+    with pytest.raises(ValueError, match=f"`nu_bits` is {asked}.*migrate"):
         make("adablock", nu_bits=asked).update(tree(), make("adablock", nu_bits=saved).init(tree()))
 
 
@@ -244,7 +245,7 @@ def test_derivatives_are_refused_except_where_they_do_not_pass_through_v(solver)
 
     with pytest.raises(NotImplementedError, match="`nu_bits`.*no derivative"):
         jax.grad(total, 1)(0.1, tree())
-    assert jax.grad(total)(0.1, tree()) == pytest.approx(total(1.0, tree()), rel=1e-4)
+    assert float(jax.grad(total)(0.1, tree())) == pytest.approx(float(total(1.0, tree())), rel=1e-4)
 
 
 @both_widths

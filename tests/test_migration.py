@@ -65,7 +65,7 @@ def within(blocks):
 def test_every_entry_that_both_partitions_hold_is_kept(old, new, old_bits, new_bits):
     gradients = correlated(60, *SHAPE)
     state, moved = switched(gradients, old, new, old_bits, new_bits)
-    expected, moments = reference.second_moments(gradients, 0.99) * within(PARTITIONS[old][1]), moved[0]
+    expected, moments = reference.second_moments(gradients, 0.99) * within(PARTITIONS[old][1]), jax.device_get(moved[0])
     tolerance = 1e-5 if "diagonal" in (old, new) else {8: 2e-2, 16: 1e-3, 32: 1e-5}[min(old_bits, new_bits)]
     for block in PARTITIONS[new][1]:
         own = expected[np.ix_(block, block)]

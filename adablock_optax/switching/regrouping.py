@@ -37,20 +37,28 @@ def moved_moment(
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def moved_peaks(peaks: jax.Array, moment: jax.Array | Coded, old: Layout, new: Layout) -> jax.Array:
-    """The eigenvalues of the new blocks, once each old block's V has been scaled up to the sum of its peaks."""
+    """Peaks that shorten the new blocks' steps as much as the old ones did.
+
+    A step's expected square is in proportion to its block's mean of eigenvalue ÷ peak. So each old block's V is divided
+    by that mean, and the new peaks are the eigenvalues of the result.
+    """
     if old == new:
         return peaks
 
     def move(arrays: tuple[jax.Array, jax.Array | Coded], _: tuple[()]) -> jax.Array:
-        peaks, moment = arrays
-        total, trace = old.apply(_block_sums, (peaks, variance_of(moment)), ())
-        scaled = ratio(_in_floats(moment, old), trace[..., None]) * total[..., None]
-        zeros = jnp.zeros_like(peaks)
-        solve = dispatch.choose("eigh", new.sizes, peaks.dtype, peaks.size, "").solve
-        scalars = Scalars(scale=jnp.ones((), peaks.dtype), eps=jnp.zeros((), peaks.dtype))
-        return new.apply(solve, Operands(zeros, _regrouped(scaled, old, new), zeros), scalars)[1]
+        peaks, packed = arrays[0], _in_floats(arrays[1], old)
+        share = old.apply(_block_means, ratio(_eigenvalues(packed, old), peaks), ())
+        return _eigenvalues(_regrouped(ratio(packed, share[..., None]), old, new), new)
 
     return sharding.with_auto_axes(move, (peaks, moment), ())
+
+
+def _eigenvalues(packed: jax.Array, layout: Layout) -> jax.Array:
+    """Ascending along each block. They are what AMSGrad's solve makes of peaks that are 0."""
+    zeros = jnp.zeros_like(packed[..., 0])
+    solve = dispatch.choose("eigh", layout.sizes, zeros.dtype, zeros.size, "").solve
+    scalars = Scalars(scale=jnp.ones((), zeros.dtype), eps=jnp.zeros((), zeros.dtype))
+    return layout.apply(solve, Operands(zeros, packed, zeros), scalars)[1]
 
 
 def _in_floats(moment: jax.Array | Coded, layout: Layout) -> jax.Array:
@@ -99,10 +107,10 @@ def _places(index: jax.Array, scalars: tuple[()], size: int, axis: int) -> tuple
     return jnp.take_along_axis(index, start, axis), position - start, jnp.minimum(size, index.shape[axis] - start)
 
 
-def _block_sums(arrays: tuple[jax.Array, ...], scalars: tuple[()], size: int, axis: int) -> tuple[jax.Array, ...]:
-    """The kernel that gives each coordinate its block's sum of each array."""
+def _block_means(array: jax.Array, scalars: tuple[()], size: int, axis: int) -> jax.Array:
+    """The kernel that gives each coordinate its block's mean."""
 
-    def block_sums(_: spectral.Eigh, chunk: tuple[jax.Array, ...], scalars: tuple[()]) -> tuple[jax.Array, ...]:
-        return tuple(jnp.broadcast_to(x.sum(-1, keepdims=True), x.shape) for x in chunk)
+    def block_means(_: spectral.Eigh, chunk: jax.Array, scalars: tuple[()]) -> jax.Array:
+        return jnp.broadcast_to(chunk.mean(-1, keepdims=True), chunk.shape)
 
-    return arrays if size == 1 else eigh.plain(block_sums, "other", arrays, scalars, size, axis)
+    return array if size == 1 else eigh.plain(block_means, "other", array, scalars, size, axis)

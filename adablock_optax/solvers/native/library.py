@@ -54,9 +54,8 @@ def call(
     dtype = operands.direction.dtype
     bounds = scalars.bounds or (0.0, jnp.finfo(dtype).max)  # An infinity would trip `jax.debug_infs`.
     numbers = jnp.stack([scalars.scale, scalars.eps, *bounds], dtype=dtype)
-    moment, codes = operands.moment, []
-    if isinstance(moment, Coded):  # The diagonal is then V's only slot.
-        moment, codes = moment.variance[..., None], [moment.codes]
+    stored = operands.moment  # Beside codes, the diagonal is V's only slot.
+    moment, codes = (stored.variance[..., None], [stored.codes]) if isinstance(stored, Coded) else (stored, [])
     results = jax.ffi.ffi_call(target, [*scratch, *map(jax.typeof, vectors)])(
         numbers,
         moment,
