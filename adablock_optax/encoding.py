@@ -82,9 +82,10 @@ def shrinkage(codes: jax.Array) -> float:
 def seeds(count: jax.Array, like: jax.Array) -> jax.Array:
     """Random bits for each coordinate of a whole leaf, from nothing but the step and its row-major position."""
     position = jnp.zeros_like(like, jnp.uint32)
-    for axis in range(like.ndim):
-        stride = np.uint32(math.prod(like.shape[axis + 1 :]) % 2**32)
-        position += stride * jax.lax.broadcasted_iota(jnp.uint32, like.shape, axis)
+    for axis, length in enumerate(like.shape):
+        later = like.shape[axis + 1 :]
+        along = jnp.arange(length, dtype=jnp.uint32).reshape(length, *[1] * len(later))
+        position += along * np.uint32(math.prod(later) % 2**32)
     return _scrambled(position + _scrambled(count.astype(jnp.uint32)))
 
 

@@ -159,4 +159,5 @@ def over_auto_axes(local: Local, arrays: Any, scalars: Any, grain: Sequence[int]
         infer_sharding_from_operands=lambda *args: partition(*args)[2],
     )
     compilation_cache.prepare(on_auto_mesh(first))
-    return call(arrays, scalars, compilation_cache.tag(f"{name} {grain}"))
+    with jax.disable_jit(False):  # Without its jit, `local` would close over constants, which this call refuses.
+        return call(arrays, scalars, compilation_cache.tag(f"{name} {grain}"))

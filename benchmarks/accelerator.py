@@ -73,26 +73,41 @@ def accuracy(solvers: list[str], small: bool) -> list[dict[str, Any]]:
     cases = [
         (16, 0, "plain"),
         (16, 1, "bounds"),
+        (16, 0, "16 bits"),
         (4, 1, "plain"),
         (8, 0, "amsgrad"),
         (9, 0, "plain"),
         (10, 0, "bounds"),
         (25, 1, "amsgrad"),
         (32, 0, "plain"),
+        (32, 0, "16 bits"),
         (40, 1, "bounds"),
         (64, 0, "plain"),
         (65, 1, "plain"),
     ]
     rows = []
-    for size, axis, method in cases[:2] if small else cases:
+    for size, axis, method in cases[:3] if small else cases:
         rows.append({"b": size, "axis": axis, "method": method})
         for solver in solvers:
-            error = attempt(
-                f"{solver}, b = {size}", functools.partial(error_against_float64, solver, size, axis, method)
-            )
+            measure = functools.partial(error_against_float64, solver, size, axis, method)
+            if method == "16 bits":
+                measure = functools.partial(error_in_codes, solver, size)
+            error = attempt(f"{solver}, b = {size}", measure)
             too_large = not isinstance(error, str) and not error < TOLERANCE
             rows[-1][solver] = f"{FAILED}: {error:.1e}" if too_large else shown(error, form=".1e")
     return rows
+
+
+def error_in_codes(solver: Any, size: int) -> float:
+    """The relative error of the last of many steps with V in 16 bits, against the eigh solver's with V in floats."""
+    gradients = np.random.default_rng(0).normal(size=(4 * size, 2 * size + 3, 67)).astype(np.float32)
+
+    def last_step(**options: Any) -> np.ndarray:
+        tx = ab.scale_by_adablock(block_size=size, **options)
+        return np.asarray(jax.lax.scan(lambda s, g: tx.update(g, s)[::-1], tx.init(gradients[0]), gradients)[1][-1])
+
+    found, expected = last_step(solver=solver, nu_bits=16), last_step(solver="eigh")
+    return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
 
 
 def seconds(call: Callable[[], Any]) -> float:
@@ -128,6 +143,7 @@ def updates(title: str, workload: full_size.Workload, plain: float | str) -> lis
         "AdamW": optax.adamw(1e-3),
         "Muon": optax.contrib.muon(1e-3, muon_weight_dimension_numbers=hidden_kernels),
         **{f"AdaBlock, b = {size}": ab.adablockw(1e-3, block_size=size) for size in SIZES},
+        **{f"AdaBlock, b = {size}, 8 bits": ab.adablockw(1e-3, block_size=size, nu_bits=8) for size in (16, 32)},
         "AdaBlock, b = 16, eigh": ab.adablockw(1e-3, block_size=16, solver="eigh"),
     }
     times = {name: attempt(f"{title}, {name}", functools.partial(measure, tx)) for name, tx in optimizers.items()}

@@ -17,7 +17,8 @@ B2 = (0.99, 0.95, 0.999)
 MUON_MOMENTUM = (0.95, 0.9, 0.8)
 
 
-def _like_adamw(alias: Callable[..., optax.GradientTransformation], rate: float, **options: Any) -> Contender:
+def like_adamw(alias: Callable[..., optax.GradientTransformation], rate: float, **options: Any) -> Contender:
+    """An optimizer with AdamW's arguments, whose b2 is tuned."""
     return Contender(lambda t: alias(t.schedule, b2=t.knob, weight_decay=WEIGHT_DECAY, **options), rate, B2)
 
 
@@ -45,18 +46,18 @@ def _adablock_muon(tuned: Tuned) -> optax.GradientTransformation:
 def field(rate: float) -> dict[str, Contender]:
     """Each optimizer. The search starts at `rate` for AdamW and NAdamW, and at twice that for the others."""
     return {
-        "AdamW": _like_adamw(optax.adamw, rate),
-        "NAdamW": _like_adamw(optax.nadamw, rate),
-        "AdaBlock-16": _like_adamw(ab.adablockw, 2 * rate, block_size=16),
-        "AdaBlock-8": _like_adamw(ab.adablockw, 2 * rate, block_size=8),
-        "AdaBlock-32": _like_adamw(ab.adablockw, 2 * rate, block_size=32),
-        "AdaBlock-16, paper's grouping": _like_adamw(ab.adablockw, 2 * rate, partition=ab.paper_partition(16)),
-        "AdaBlock-32, Nesterov": _like_adamw(ab.adablockw, 2 * rate, block_size=32, nesterov=True),
-        "AdaBlock-32 + Muon": _like_adamw(
+        "AdamW": like_adamw(optax.adamw, rate),
+        "NAdamW": like_adamw(optax.nadamw, rate),
+        "AdaBlock-16": like_adamw(ab.adablockw, 2 * rate, block_size=16),
+        "AdaBlock-8": like_adamw(ab.adablockw, 2 * rate, block_size=8),
+        "AdaBlock-32": like_adamw(ab.adablockw, 2 * rate, block_size=32),
+        "AdaBlock-16, paper's grouping": like_adamw(ab.adablockw, 2 * rate, partition=ab.paper_partition(16)),
+        "AdaBlock-32, Nesterov": like_adamw(ab.adablockw, 2 * rate, block_size=32, nesterov=True),
+        "AdaBlock-32 + Muon": like_adamw(
             ab.adablock_muon, 2 * rate, block_size=32, muon_weight_dimension_numbers=hidden_kernels
         ),
         "AdaBlock-32 + Muon, b1 tuned": Contender(_adablock_muon, 2 * rate, (0.9, 0.8, 0.95)),
         "Muon": Contender(_muon, 2 * rate, MUON_MOMENTUM),
-        "Shampoo": _like_adamw(functools.partial(_with_decay, scale_by_shampoo), 2 * rate),
-        "SOAP": _like_adamw(functools.partial(_with_decay, scale_by_soap), 2 * rate),
+        "Shampoo": like_adamw(functools.partial(_with_decay, scale_by_shampoo), 2 * rate),
+        "SOAP": like_adamw(functools.partial(_with_decay, scale_by_soap), 2 * rate),
     }

@@ -30,8 +30,11 @@ def draw(panels: report.Figure, path: Path) -> None:
             handles["target"] = axes.axhline(panel["level"], color="0.5", linestyle=":")
         for label, points in panel["lines"].items():
             x, y = np.array(points, float)
-            style = {"color": COLOURS[labels.index(label) % len(COLOURS)], "marker": "." if len(x) < 10 else ""}
+            marker = "o" if len(x) == 1 else "." if len(x) < 10 else ""
+            style = {"color": COLOURS[labels.index(label) % len(COLOURS)], "marker": marker}
             (handles[label],) = axes.plot(x, y, linewidth=1.3, **style)
+        for text, *point in panel.get("labels", ()):
+            axes.annotate(text, point, xytext=(3, 3), textcoords="offset points", fontsize="x-small")
         axes.set(**panel["axes"])
     figure.legend(handles.values(), handles.keys(), loc="outside right upper", fontsize="small", frameon=False)
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -31,6 +31,7 @@ def compile_times() -> list[dict[str, Any]]:
     optimizers = {
         "optax.adam": optax.adam(1e-3),
         "adablock, native": ab.adablock(1e-3, solver="native"),
+        "adablock, native, 8 bits": ab.adablock(1e-3, solver="native", nu_bits=8),
         "adablock, eigh": ab.adablock(1e-3, solver="eigh"),
         "ada_fd": ab.ada_fd(1e-3),
     }
@@ -41,9 +42,9 @@ def compile_times() -> list[dict[str, Any]]:
     ]
 
 
-def memory(solver: Any, take_step: bool) -> dict[str, Any]:
+def memory(solver: Any, bits: int) -> dict[str, Any]:
     """The state and the temporary memory of a donated step that also applies its update."""
-    shapes, tx = jax.eval_shape(full_size.gpt2().init)["params"], ab.adablock(1e-3, solver=solver)
+    shapes, tx = jax.eval_shape(full_size.gpt2().init)["params"], ab.adablock(1e-3, solver=solver, nu_bits=bits)
 
     def step(carry: Any, gradients: Any) -> Any:
         updates, state = tx.update(gradients, carry[1])
@@ -52,12 +53,13 @@ def memory(solver: Any, take_step: bool) -> dict[str, Any]:
     compiled = jax.jit(step, donate_argnums=0).lower((shapes, jax.eval_shape(tx.init, shapes)), shapes).compile()
     row = {
         "solver": solver,
+        "nu_bits": bits,
         "weights": f"{optax.tree.size(shapes):,}",
-        "state, GB": f"{ab.describe(shapes).state_bytes / 1e9:.2f}",
+        "state, GB": f"{ab.describe(shapes, nu_bits=bits).state_bytes / 1e9:.2f}",
         "temporary, GB": f"{compiled.memory_analysis().temp_size_in_bytes / 1e9:.2f}",
         "seconds a step": "not run",
     }
-    if take_step:
+    if solver == "native":
         gradients = timing.random_like(shapes, jax.random.key(0))
         carry = jax.block_until_ready(compiled((optax.tree.zeros_like(gradients), tx.init(gradients)), gradients))
         start = time.perf_counter()
@@ -72,7 +74,8 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=report.RESULTS / "scale.json")
     args = parser.parse_args()
     jax.config.update("jax_enable_compilation_cache", False)
-    tables = {"compile time": compile_times(), "GPT-2 memory": [memory("native", True), memory("eigh", False)]}
+    memories = [memory(solver, bits) for solver in ("native", "eigh") for bits in (32, 16, 8)]
+    tables = {"compile time": compile_times(), "GPT-2 memory": memories}
     report.save(args.output, tables)
 
 

@@ -108,6 +108,16 @@ def scaling(size: int, columns: int, rounds: int) -> dict[str, Any]:
     return {"b": size, **{name: f"{times[name] / times['base']:.2f}×" for name in list(cases)[1:]}}
 
 
+def in_codes(size: int, columns: int, rounds: int) -> dict[str, Any]:
+    """The native update with V in codes over that with V in floats, on the main table's leaf and the large one."""
+    row: dict[str, Any] = {"b": size}
+    for shape in ((ROWS, columns), (1024, round(3.2 * columns))):
+        optimizers = {bits: ab.adablock(1e-3, block_size=size, solver="native", nu_bits=bits) for bits in (32, 16, 8)}
+        times = timing.race({bits: warm(tx, jnp.zeros(shape), size) for bits, tx in optimizers.items()}, 3 * rounds)
+        row |= {f"{shape[0]} × {shape[1]}, {bits} bits": f"{times[bits] / times[32]:.2f}×" for bits in (16, 8)}
+    return row
+
+
 def masking(solver: Any, columns: int, rounds: int) -> dict[str, Any]:
     """RAdaBlock with 1 of 12 equal layers, over AdaBlock."""
     params = [jnp.zeros((ROWS, max(1, columns // 12))) for _ in range(12)]
@@ -138,6 +148,7 @@ def main() -> None:
             "update speed": [compare(size, *shared) for size in tqdm(args.sizes, "solvers")],
             "large leaf": [large_leaf(size, *large) for size in tqdm((16, 32), "large leaf")],
             "update scaling": [scaling(size, *shared) for size in tqdm(args.sizes, "shapes")],
+            "V in codes": [in_codes(size, *shared) for size in tqdm(args.sizes, "codes")],
             "layer mask": [masking(solver, *shared) for solver in tqdm(("eigh", "native"), "mask")],
         },
     )

@@ -16,7 +16,7 @@ import pytest
 from sklearn.datasets import dump_svmlight_file
 
 import adablock_optax as ab
-from benchmarks import accelerator, online, race
+from benchmarks import accelerator, memory, online, race
 from benchmarks.harness import data, report
 from benchmarks.harness.study import LIBRARY, SEEDS, Study, search
 from benchmarks.harness.training import Contender, Setting, Task, Trainer
@@ -67,6 +67,18 @@ def test_the_race_finds_a_known_gain(task, tmp_path, monkeypatch):
     monkeypatch.setattr(Study, "loss", loss)
     target, entries = race.compete(Study(tmp_path / "runs.jsonl", task, {"AdamW": ADAM, "faster": ADAM}), 900)
     assert race.steps_needed(entries["faster"].ladder, 900, target)["fewer steps"] == "3.00×"
+
+
+def test_the_share_of_a_known_gain_that_codes_keep(task, tmp_path, monkeypatch):
+    def loss(self, name, setting):
+        gain = {"AdamW": 0, "AdaBlock-16": 1, "AdaBlock-16, 16 bits": 1, "AdaBlock-16, 8 bits": 0.8}[name]
+        return 5 - gain + math.log(setting.rate / 0.008) ** 2 + 0.1 * setting.seed + (setting.knob != 0.999)
+
+    monkeypatch.setattr(Study, "loss", loss)
+    study = Study(tmp_path / "runs.jsonl", task, dict.fromkeys(memory.contenders(task, plotted=False), ADAM))
+    row = memory.gain_kept(study, 10, 0.999, 1, SEEDS)
+    assert (row["kept at 16"], row["kept at 8"]) == ("100% ± 0%", "80% ± 0%")
+    assert float(row["AdamW"]) == pytest.approx(5.2, abs=0.05)
 
 
 def test_an_interrupted_run_goes_on_exactly(task, tmp_path, monkeypatch):

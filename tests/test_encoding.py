@@ -243,7 +243,7 @@ def test_derivatives_are_refused_except_where_they_do_not_pass_through_v(solver)
         tx = make("adablock", solver, rate, nu_bits=8)
         return tx.update(gradients, tx.init(gradients))[0]["kernel"].sum()
 
-    with pytest.raises(NotImplementedError, match="`nu_bits`.*no derivative"):
+    with pytest.raises(NotImplementedError, match=r"`nu_bits`.*no derivative"):
         jax.grad(total, 1)(0.1, tree())
     assert float(jax.grad(total)(0.1, tree())) == pytest.approx(float(total(1.0, tree())), rel=1e-4)
 

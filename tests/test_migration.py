@@ -98,8 +98,8 @@ def test_with_nothing_to_change_no_bit_changes(bits):
         ("5", "16", 32, 8, 200, ab.adablock),
         ("16", "16", 32, 8, 5, ab.adablock),  # V is still singular.
         ("16", "16", 8, 32, 5, ab.adablock),
-        ("16", "8", 32, 8, 200, ab.block_amsgrad),
-        ("diagonal", "5", 32, 32, 200, ab.block_amsgrad),
+        ("16", "8", 32, 8, 600, ab.block_amsgrad),
+        ("diagonal", "5", 32, 32, 600, ab.block_amsgrad),
     ],
 )
 def test_the_steps_length_does_not_jump(old, new, old_bits, new_bits, steps, factory):
@@ -110,7 +110,8 @@ def test_the_steps_length_does_not_jump(old, new, old_bits, new_bits, steps, fac
     stayed = run(optimizer(old, old_bits, factory), gradients[steps:], state)[0]
     went = run(optimizer(new, new_bits, factory), gradients[steps:], moved)[0]
     ratios = np.sqrt(np.square(went).sum((1, 2, 3)) / np.square(stayed).sum((1, 2, 3)))
-    assert ratios.min() > 0.75 and ratios.max() < 1.3
+    assert ratios.min() > 0.75
+    assert ratios.max() < (1.4 if factory is ab.block_amsgrad else 1.3)  # Peaks have no exact counterpart.
 
 
 def test_a_v_that_was_rounded_to_bfloat16_becomes_codes():

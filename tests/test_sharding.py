@@ -53,7 +53,8 @@ def test_shards_of_whole_blocks_need_no_collectives(name, solver, kind):
         assert {match[1] for match in COLLECTIVE.finditer(text)} == {"all-reduce"}
     else:
         assert not COLLECTIVE.search(text)
-        assert ("f32[12,5,3]" in text) and ('"adablock_solve"' in text) == (solver == "native")
+        assert ("s8[12,5,2]" if "bits" in name else "f32[12,5,3]") in text
+        assert ('"adablock_solve"' in text) == (solver == "native")
 
 
 @both_solvers

@@ -37,7 +37,7 @@ def moved_moment(
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def moved_peaks(peaks: jax.Array, moment: jax.Array | Coded, old: Layout, new: Layout) -> jax.Array:
-    """Peaks that shorten the new blocks' steps as much as the old ones did.
+    """Peaks that shorten the new blocks' steps about as much as the old ones did.
 
     A step's expected square is in proportion to its block's mean of eigenvalue ÷ peak. So each old block's V is divided
     by that mean, and the new peaks are the eigenvalues of the result.

@@ -20,8 +20,8 @@ Table = Sequence[Mapping[str, Any]]
 Figure = Sequence[Mapping[str, Any]]
 """Panels. Each has "lines", from a label to `line(x, y)`, and Matplotlib's `Axes.set` arguments under "axes".
 
-A panel may also have a "contour": the x, y and z of a surface to draw beneath. And a "level", to be
-marked by a horizontal line.
+A panel may also have a "contour": the x, y and z of a surface to draw beneath. A "level", to be
+marked by a horizontal line. And "labels", each a text with its x and y.
 """
 
 

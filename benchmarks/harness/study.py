@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -99,18 +99,22 @@ class Study:
         loss = self.run(name, setting)["validation"]["loss"]
         return math.inf if loss is None else loss
 
-    def tune(self, name: str, steps: int, runs: int, factor: float, finalists: int = 1) -> tuple[Setting, int]:
+    def tune(
+        self, name: str, steps: int, runs: int, factor: float, finalists: int = 1, knobs: Sequence[float] = ()
+    ) -> tuple[Setting, int]:
         """The best setting, and the number of runs it took.
 
         It tries `runs` settings on one seed, and more only if the best rate is still at an edge. If there are to be
         several `finalists`, so many of the best are then judged by their mean over all the tuning seeds.
+        Any `knobs` take the place of the contender's.
         """
         contender = self.trainers[name].contender
-        first = Setting(contender.rate, contender.knobs[0], steps, TUNING_SEEDS[0])
-        others = len(contender.knobs) - 1
+        knobs = knobs or contender.knobs
+        first = Setting(contender.rate, knobs[0], steps, TUNING_SEEDS[0])
+        others = len(knobs) - 1
         losses = search(lambda rate: self.loss(name, first._replace(rate=rate)), first.rate, runs - others, factor)
         settings = [first._replace(rate=rate) for rate in losses]
-        settings += [first._replace(rate=min(losses, key=losses.__getitem__), knob=k) for k in contender.knobs[1:]]
+        settings += [first._replace(rate=min(losses, key=losses.__getitem__), knob=k) for k in knobs[1:]]
         settings.sort(key=lambda setting: self.loss(name, setting))
         seeds = TUNING_SEEDS if finalists > 1 else TUNING_SEEDS[:1]
         best = min(settings[:finalists], key=lambda s: sum(self.loss(name, s._replace(seed=seed)) for seed in seeds))

@@ -82,10 +82,11 @@ def _largest_error_with_codes(accumulate: LocalAccumulate, solve: LocalSolve, de
         update, _ = solve(Operands(direction, found), scalars, size, 1)
         return found, encoding.accumulate(sample, rates), encoding.decode(found), update
 
-    errors = []
+    slots, errors = encoding.slots(size), []
+    in_use = np.arange(size * slots).reshape(size, slots) < size * (size - 1) // 2
     for dtype in encoding.CODE_TYPES.values():
         reach = np.iinfo(dtype).max // 10  # Correlations this weak keep V well conditioned.
-        codes = rng.integers(-reach, reach, (*shape, encoding.slots(size))).astype(dtype)
+        codes = (rng.integers(-reach, reach, (*shape, slots)) * in_use).astype(dtype)
         arguments = Sample(vector, Coded(variance, codes), seeds), direction, rates, scalars  # type: ignore[arg-type]
         found, expected, matrix, update = jax.device_get(step(*jax.device_put(arguments, device)))
         values, vectors = np.linalg.eigh(np.nan_to_num(matrix))

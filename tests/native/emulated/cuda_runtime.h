@@ -29,7 +29,7 @@
 #define __device__
 #define __forceinline__ inline
 #define __grid_constant__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __shared__ static
 #define UNWATCHED __attribute__((no_sanitize("thread"), noinline))
 

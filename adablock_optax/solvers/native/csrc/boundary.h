@@ -11,24 +11,24 @@ namespace adablock {
 
 namespace ffi = xla::ffi;
 
-// Operands: scalars, moment, direction, for AMSGrad the peaks, and any codes.
-// Results: one like the direction, and for AMSGrad the new peaks.
-// They follow whatever the platform has already put in `binding`.
+// Any number of operands and results, after whatever the platform has already put in `binding`, and where blocks lie.
+//
+// An accumulation's operands are rates, variance, codes, gradient and seeds. Its
+// results are the new variance and codes, in the buffers of the old.
 template <class Binding>
-auto bind_solve(Binding binding) {
+auto bind_blocks(Binding&& binding) {
   return std::move(binding)
       .RemainingArgs()
       .RemainingRets()
       .template Attr<int64_t>("axis")
-      .template Attr<int64_t>("size")
-      .template Attr<bool>("spectrum")
-      .template Attr<double>("shrinkage");
+      .template Attr<int64_t>("size");
 }
 
-// Operands: rates, variance, codes, gradient and seeds. Results: the new variance and codes, in their buffers.
+// A solve's operands are scalars, moment, direction, for AMSGrad the peaks, and any
+// codes. Its results are one like the direction, and for AMSGrad the new peaks.
 template <class Binding>
-auto bind_accumulate(Binding binding) {
-  return std::move(binding).RemainingArgs().RemainingRets().template Attr<int64_t>("axis").template Attr<int64_t>("size");
+auto bind_solve(Binding binding) {
+  return bind_blocks(std::move(binding)).template Attr<bool>("spectrum").template Attr<double>("shrinkage");
 }
 
 using Shape = ffi::Span<const int64_t>;

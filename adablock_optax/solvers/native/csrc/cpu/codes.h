@@ -58,7 +58,7 @@ class CodeMover {
   }
 
  private:
-  // Calls `function(stored, width, first, used)`. Of the chunk's `width` slots, `used` hold codes, from number `first` on.
+  // Calls `function(stored, width, first, used)`. Of its `width` slots, `used` hold codes from number `first` on.
   template <class Function>
   ADABLOCK_INLINE void for_each_chunk(Function function) const {
     for (int i = 0; i < n_; ++i) {
@@ -74,14 +74,16 @@ class CodeMover {
   template <class Move>
   ADABLOCK_INLINE void copy(Chunk* chunks, Code* stored, int width, Move move) const {
     char* const own = reinterpret_cast<char*>(chunks);
-    if (slots_ == kInChunk && tile_.side_by_side()) return move(own, stored + tile_.origin_of(0) * slots_, 8 * Lane::kWidth);
+    const bool in_one_stretch = slots_ == kInChunk && tile_.side_by_side();
+    if (in_one_stretch) return move(own, stored + tile_.origin_of(0) * slots_, 8 * Lane::kWidth);
     int done = 0;
 #pragma GCC unroll 4
     for (int piece = kInChunk; piece > 0; piece /= 2) {
       if (!(width & piece)) continue;
 #pragma GCC unroll 4
       for (int lane = 0; lane < Lane::kWidth; ++lane) {
-        move(own + 8 * lane + done * sizeof(Code), stored + tile_.origin_of(lane) * slots_ + done, piece * sizeof(Code));
+        Code* const in_array = stored + tile_.origin_of(lane) * slots_ + done;
+        move(own + 8 * lane + done * sizeof(Code), in_array, piece * sizeof(Code));
       }
       done += piece;
     }

@@ -113,5 +113,5 @@ ffi::Future accumulate_on_cpu(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi
 XLA_FFI_DEFINE_HANDLER_SYMBOL(ADABLOCK_HANDLER, adablock::solve_on_cpu,
                               adablock::bind_solve(xla::ffi::Ffi::Bind().Ctx<xla::ffi::ThreadPool>()));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(ADABLOCK_ACCUMULATOR, adablock::accumulate_on_cpu,
-                              adablock::bind_accumulate(xla::ffi::Ffi::Bind().Ctx<xla::ffi::ThreadPool>()));
+                              adablock::bind_blocks(xla::ffi::Ffi::Bind().Ctx<xla::ffi::ThreadPool>()));
 #pragma GCC visibility pop

@@ -114,13 +114,15 @@ void solve_segment(const Problem<Real>& p, const Segment& segment, int64_t begin
 }
 
 template <class Real>
-void accumulate_segment(const Accumulation<Real> p, const Segment& segment, int64_t begin, int64_t end, TileRow* memory) {
+void accumulate_segment(const Accumulation<Real> p, const Segment& segment, int64_t begin, int64_t end,
+                        TileRow* memory) {
   using Lane = Lanes<Real, 2>;
   const int n = segment.size;
   Lane *const codes = reinterpret_cast<Lane*>(memory), *const arrays = codes + triangle(n - 1);
   Lane *const variance = arrays, *const gradient = arrays + n;
   Words<Lane>* const seeds = reinterpret_cast<Words<Lane>*>(arrays + 2 * n);
-  const Accumulator<Real, Lane> accumulator{*p.rates, Real(p.codes.levels()), arrays + 3 * n, arrays + 4 * n, arrays + 5 * n};
+  Lane *const cosines = arrays + 3 * n, *const sines = arrays + 4 * n, *const row = arrays + 5 * n;
+  const Accumulator<Real, Lane> accumulator{*p.rates, Real(p.codes.levels()), cosines, sines, row};
   for (int64_t first = begin; first < end; first += Lane::kWidth) {
     const Tile<Lane> tile(p, segment, first, end);
     load_codes(tile, p, p.codes, n, codes);
@@ -147,11 +149,13 @@ void ADABLOCK_KERNEL(const Problem<double>& p, const Segment& segment, int64_t b
   solve_segment(p, segment, begin, end, memory);
 }
 
-void ADABLOCK_KERNEL(const Accumulation<float>& p, const Segment& segment, int64_t begin, int64_t end, TileRow* memory) {
+void ADABLOCK_KERNEL(const Accumulation<float>& p, const Segment& segment, int64_t begin, int64_t end,
+                     TileRow* memory) {
   accumulate_segment(p, segment, begin, end, memory);
 }
 
-void ADABLOCK_KERNEL(const Accumulation<double>& p, const Segment& segment, int64_t begin, int64_t end, TileRow* memory) {
+void ADABLOCK_KERNEL(const Accumulation<double>& p, const Segment& segment, int64_t begin, int64_t end,
+                     TileRow* memory) {
   accumulate_segment(p, segment, begin, end, memory);
 }
 

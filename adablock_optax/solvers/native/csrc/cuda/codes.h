@@ -18,7 +18,8 @@ class CodeCursor {
 
   ADABLOCK_DEVICE float read() {
     const int64_t at = step();
-    return codes_.bytes == 1 ? static_cast<const int8_t*>(codes_.data)[at] : static_cast<const int16_t*>(codes_.data)[at];
+    if (codes_.bytes == 1) return static_cast<const int8_t*>(codes_.data)[at];
+    return static_cast<const int16_t*>(codes_.data)[at];
   }
 
   ADABLOCK_DEVICE void write(float code) {

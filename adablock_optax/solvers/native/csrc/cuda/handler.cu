@@ -39,7 +39,7 @@ auto bind_cuda() { return bind_solve(with_stream().Ret<ffi::Buffer<ffi::F32>>())
 XLA_FFI_DEFINE_HANDLER_SYMBOL(ADABLOCK_HANDLER, adablock::solve_on_cuda, adablock::bind_cuda(),
                               {xla::ffi::Traits::kCmdBufferCompatible});
 XLA_FFI_DEFINE_HANDLER_SYMBOL(ADABLOCK_ACCUMULATOR, adablock::accumulate_on_cuda,
-                              adablock::bind_accumulate(adablock::with_stream()),
+                              adablock::bind_blocks(adablock::with_stream()),
                               {xla::ffi::Traits::kCmdBufferCompatible});
 
 // Python asks this for the length of the first result.

@@ -105,8 +105,9 @@ ADABLOCK_DEVICE void solve_by_spectrum(Tile<Team>& tile, int n, const Scalars<fl
   solve_by_spectrum(t, tape, scalars, tile.unit[block], tile.lift[block], amsgrad ? tile.peaks[block] : nullptr);
 }
 
+// Without the second bound, the compiler spills registers of the small kernels to fit more groups on a processor.
 template <class Team>
-__global__ void __launch_bounds__(Team::kThreads)
+__global__ void __launch_bounds__(Team::kThreads, Team::kSize <= 8 ? 6 : 0)
     solve_kernel(const Problem<float> p, const Segment segment, const __grid_constant__ Quadrature<float> rule,
                  float* tapes) {
   __shared__ Tile<Team> tile;
