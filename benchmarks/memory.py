@@ -7,7 +7,6 @@ are tuned with V in floats, and V in codes takes the same ones.
 
 import functools
 import statistics
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -68,17 +67,16 @@ def share_kept(adams: np.ndarray, floats: np.ndarray, coded: np.ndarray) -> str:
     return f"{1 - lost.mean() / gain:.0%} ± {lost.std(ddof=1) / len(lost) ** 0.5 / abs(gain):.0%}"
 
 
-def gain_kept(study: Study, steps: int, b2: float, finalists: int, seeds: Sequence[int]) -> dict[str, Any]:
+def gain_kept(study: Study, steps: int, b2: float, finalists: int) -> dict[str, Any]:
     """One row of the first table."""
     adams, ours = (
         study.tune(name, steps, RATES_TRIED, 2, finalists, knobs=[b2])[0] for name in ("AdamW", name_of(16, 32))
     )
-    losses = functools.partial(race.final_losses, study, steps=steps, seeds=seeds)
+    losses = functools.partial(race.final_losses, study, steps=steps, seeds=SEEDS)
     baseline = np.array(losses("AdamW", adams))
     found = {bits: np.array(losses(name_of(16, bits), ours)) for bits in BITS}
     return {
         "b2": b2,
-        "seeds": len(seeds),
         "AdamW": f"{baseline.mean():#.4g}",
         **{f"{bits} bits": f"{found[bits].mean():#.4g}" for bits in BITS},
         **{f"kept at {bits}": share_kept(baseline, found[32], found[bits]) for bits in BITS[1:]},
@@ -125,8 +123,7 @@ def main() -> None:
             task = build(args.data)
         study = Study(args.results / "runs" / f"race-{name}.jsonl", task, contenders(task, name in PLOTTED))
         steps = race.length(full_length, race.HALF)
-        for seeds in [SEEDS, *[race.MORE_SEEDS] * (name in race.REPEATED)]:
-            kept += [{"task": name} | gain_kept(study, steps, b2, finalists, seeds) for b2 in B2]
+        kept += [{"task": name} | gain_kept(study, steps, b2, finalists) for b2 in B2]
         if name in PLOTTED:
             tables[name], panel = trade_off(study, steps, name)
             panels.append(panel)

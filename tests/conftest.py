@@ -1,6 +1,8 @@
+import gc
 import os
 
 import jax
+import jax.extend.backend
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -11,9 +13,10 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Idle BLAS threads spin, and starve the other workers.
+    gc.set_threshold(100_000)  # Tracing makes millions of objects, and few cycles.
     if not config.getoption("--as-users"):
         # Most of the suite's time is LLVM's. XLA's own passes still run.
-        flags = "--xla_backend_optimization_level=0"
+        flags = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
         if jax.__version__.startswith("0.10."):  # The older emitters are twice as quick. Later versions drop them.
             flags += " --xla_cpu_use_fusion_emitters=false"
         os.environ.setdefault("XLA_FLAGS", flags)
@@ -42,4 +45,5 @@ def x64():
 def drop_compiled_code():
     """Thousands of live executables exhaust the process's memory maps."""
     yield
-    jax.clear_caches()
+    if len(jax.extend.backend.get_backend().live_executables()) > 2000:
+        jax.clear_caches()

@@ -76,7 +76,7 @@ def test_the_share_of_a_known_gain_that_codes_keep(task, tmp_path, monkeypatch):
 
     monkeypatch.setattr(Study, "loss", loss)
     study = Study(tmp_path / "runs.jsonl", task, dict.fromkeys(memory.contenders(task, plotted=False), ADAM))
-    row = memory.gain_kept(study, 10, 0.999, 1, SEEDS)
+    row = memory.gain_kept(study, 10, 0.999, 1)
     assert (row["kept at 16"], row["kept at 8"]) == ("100% ± 0%", "80% ± 0%")
     assert float(row["AdamW"]) == pytest.approx(5.2, abs=0.05)
 

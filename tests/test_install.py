@@ -1,5 +1,6 @@
 """Wheels, with and without a compiler, and the demo outside the checkout."""
 
+import shlex
 import shutil
 import zipfile
 
@@ -43,7 +44,9 @@ def installed(folder, **compilers):
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    return installed(tmp_path_factory.mktemp("wheel"))
+    """Built without the forced inlining, which is most of the compiler's time."""
+    compiler = shlex.join([*toolchain.compiler("cpu"), "-Dalways_inline=unused", "-fno-inline"])
+    return installed(tmp_path_factory.mktemp("wheel"), CXX=compiler)
 
 
 def test_a_wheel_has_the_native_solver_and_runs_the_demo(site, tmp_path):

@@ -15,14 +15,19 @@ from tests.family import every_optimizer, make, tree
 from tests.helpers import both_solvers, normal, python, step_errors
 
 
-def solve(matrices, directions, solver, eps=0.0, bounds=None):
-    """One step from a given V, with a gradient that leaves V as it is."""
-    size, stages = matrices.shape[-1], [ab.clip_spectrum(*bounds)] if bounds else []
+@jax.jit(static_argnames="solver")
+def step_from(nu, directions, solver, eps, bounds):
+    size, stages = directions.shape[-1], [ab.clip_spectrum(*bounds)] if bounds else []
     moments = ab.block_moments(0.5, None, partition=ab.Blocks(size, 1), bias_correction=False)
     tx = optax.chain(moments, *stages, ab.precondition(eps, solver=solver))
     first, *rest = tx.init(directions)
-    nu = jnp.asarray([reference.pack(matrix, size // 2 + 1) for matrix in matrices], directions.dtype)
-    return np.asarray(jax.jit(tx.update)(0 * directions, (first._replace(mu=2 * directions, nu=nu), *rest))[0])
+    return tx.update(0 * directions, (first._replace(mu=2 * directions, nu=nu), *rest))[0]
+
+
+def solve(matrices, directions, solver, eps=0.0, bounds=None):
+    """One step from a given V, with a gradient that leaves V as it is."""
+    nu = np.array([reference.pack(matrix, len(matrix) // 2 + 1) for matrix in matrices], directions.dtype)
+    return np.asarray(step_from(nu, directions, solver, eps, bounds))
 
 
 @both_solvers
