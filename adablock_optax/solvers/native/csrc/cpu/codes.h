@@ -74,16 +74,24 @@ class CodeMover {
   template <class Move>
   ADABLOCK_INLINE void copy(Chunk* chunks, Code* stored, int width, Move move) const {
     char* const own = reinterpret_cast<char*>(chunks);
+    const int64_t slots = slots_;  // A member would be read again after every write through a pointer to char.
     const bool in_one_stretch = slots_ == kInChunk && tile_.side_by_side();
     if (in_one_stretch) return move(own, stored + tile_.origin_of(0) * slots_, 8 * Lane::kWidth);
     int done = 0;
 #pragma GCC unroll 4
     for (int piece = kInChunk; piece > 0; piece /= 2) {
       if (!(width & piece)) continue;
-#pragma GCC unroll 4
-      for (int lane = 0; lane < Lane::kWidth; ++lane) {
-        Code* const in_array = stored + tile_.origin_of(lane) * slots_ + done;
-        move(own + 8 * lane + done * sizeof(Code), in_array, piece * sizeof(Code));
+      const int at = done * sizeof(Code), bytes = piece * sizeof(Code);
+      if (tile_.side_by_side()) {
+        Code* in_array = stored + tile_.origin_of(0) * slots_ + done;
+#pragma GCC unroll 8
+        for (int lane = 0; lane < Lane::kWidth; ++lane, in_array += slots) {
+          move(own + 8 * lane + at, in_array, bytes);
+        }
+      } else {
+        for (int lane = 0; lane < Lane::kWidth; ++lane) {
+          move(own + 8 * lane + at, stored + tile_.origin_of(lane) * slots + done, bytes);
+        }
       }
       done += piece;
     }
