@@ -47,3 +47,11 @@ def drop_compiled_code():
     yield
     if len(jax.extend.backend.get_backend().live_executables()) > 2000:
         jax.clear_caches()
+
+
+@pytest.fixture
+def small_heap():
+    """Hides earlier tests' objects from the garbage collector, which JAX's leak checker runs after every trace."""
+    gc.freeze()
+    yield
+    gc.unfreeze()

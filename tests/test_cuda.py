@@ -117,7 +117,7 @@ def test_the_trial_runs_under_a_mesh_and_each_device_then_solves_its_own(use, em
 
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.several_devices
-def test_the_trial_runs_inside_shard_map_vmap_and_strict_modes(use, emulated):
+def test_the_trial_runs_inside_shard_map_vmap_and_strict_modes(use, emulated, small_heap):
     use(emulated)
     tx, mesh = ab.adablock(-1.0), jax.make_mesh((2,), ("x",), (AxisType.Auto,))
     step = jax.shard_map(jax.vmap(lambda g: tx.update(g, tx.init(g))[0]), mesh=mesh, in_specs=P("x"), out_specs=P("x"))

@@ -150,6 +150,18 @@ def test_steps_stay_bounded_while_v_is_singular_and_on_nearly_equal_coordinates(
             assert np.median(lengths) > 0.25, name
 
 
+def test_gradients_that_stay_in_two_directions_get_shorter_steps_than_adams():
+    gradients = np.einsum("tkn,kbn->tbn", normal(400, 2, 12), normal(2, 16, 12, seed=1))
+    found, _ = run(optimizer(16, 8, "native"), gradients)
+    true, adams = (
+        reference.directions(gradients, blocks)
+        for blocks in (reference.runs((16, 12), 16, 0), reference.singletons((16, 12)))
+    )
+    lengths = np.linalg.norm([found, true, adams], axis=(2, 3))
+    assert (lengths[0] < 2.5 * lengths[1]).all()
+    assert (lengths[0] < lengths[2]).all()
+
+
 @functools.cache
 def optimizer(size, bits, solver):
     return ab.scale_by_adablock(block_size=size, solver=solver, nu_bits=bits)

@@ -63,7 +63,7 @@ def test_strict_modes_under_jit_vmap_and_grad(name, solver):
 
 
 @pytest.mark.parametrize("name", ["adablock", "ada_fd"])
-def test_jaxs_own_checks_and_no_leaked_tracer(name):
+def test_jaxs_own_checks_and_no_leaked_tracer(name, small_heap):
     tx = make(name)
     with jax.checking_leaks(), jax.enable_checks(True):
         updates = jax.eval_shape(jax.vmap(lambda g: tx.update(g, tx.init(g))[0]), jnp.ones((2, 4, 5)))
