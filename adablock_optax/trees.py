@@ -17,6 +17,11 @@ def path_of(keys: jax.tree_util.KeyPath) -> Path:
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
 
 
+def leaves_by_path(tree: Any) -> dict[Path, Any]:
+    """A tree's leaves, however they are boxed."""
+    return {path_of(keys): leaf for keys, leaf in jax.tree.leaves_with_path(tree)}
+
+
 def name_of(path: Path) -> str:
     """A path as users write it: `layers/0/kernel`."""
     return "/".join(path) or "<root>"

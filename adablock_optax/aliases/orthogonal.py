@@ -33,7 +33,7 @@ def _orthogonal(update: jax.Array, numbers: MuonDimensionNumbers | None, rms: Sc
 
 def _passed_over_stacks(params: optax.Params) -> str | None:
     """The warning for stacked kernels, which the default of rank 2 misses."""
-    shapes = {trees.path_of(keys): trees.shape_of(leaf) for keys, leaf in jax.tree.leaves_with_path(params)}
+    shapes = {path: trees.shape_of(leaf) for path, leaf in trees.leaves_by_path(params).items()}
     stacks = [f"'{trees.name_of(path)}'" for path in shapes if doubts.is_stack_of_matrices(path, shapes)]
     if not stacks:
         return None

@@ -20,7 +20,7 @@ from adablock_optax.partitions.choosers import (
 )
 from adablock_optax.partitions.layouts import Layout
 from adablock_optax.partitions.rules import Rule
-from adablock_optax.trees import Path, listed, name_of, path_of, shape_of
+from adablock_optax.trees import Path, leaves_by_path, listed, name_of, path_of, shape_of
 
 Partition = Any
 """A rule, a chooser, or a pytree prefix of the parameters that has those as leaves."""
@@ -57,7 +57,7 @@ def partition_and_axes(
 
 def _choices(partition: Partition) -> dict[Path, Rule | Chooser]:
     """The partition's leaves by path, so that dicts can describe any kind of tree."""
-    choices = {path_of(keys): choice for keys, choice in jax.tree.leaves_with_path(partition)}
+    choices = leaves_by_path(partition)
     for path, choice in choices.items():
         if not isinstance(choice, Rule | Chooser):
             where = f" at '{name_of(path)}'" if path else ""

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from adablock_optax import checks, trees
+from adablock_optax import checks, jobs, trees
 from adablock_optax.encoding import Coded, Rates, Sample
 from adablock_optax.solvers import conversion, platforms
 from adablock_optax.solvers.diagonal import DiagonalSolver
@@ -48,6 +48,11 @@ class Choice:
     def expected(self) -> Solver:
         """The one for the default device."""
         return getattr(self, platforms.default_platform())
+
+    @property
+    def most_in_a_loop(self) -> int:
+        """How many leaves with this choice may share one compiled loop."""
+        return jobs.MOST_IN_A_LOOP if self.expected.slow_to_compile else 1
 
     def solve(self, operands: Operands, scalars: Scalars, size: int, axis: int) -> Solution:
         """The kernel to give to a layout."""

@@ -26,8 +26,7 @@ def job(
         return jobs.Job(_InFloats(leaf.layout), (vector, moment), scalars, most_in_a_loop=1)
     name = f"Leaf '{trees.name_of(leaf.path)}'"
     choice = dispatch.choose(solver, leaf.layout.sizes, vector.dtype, vector.size, name, coded=True)
-    most_in_a_loop = jobs.MOST_IN_A_LOOP if choice.expected.slow_to_compile else 1
-    return jobs.Job(_InCodes(leaf.layout, choice), (vector, moment), scalars, most_in_a_loop)
+    return jobs.Job(_InCodes(leaf.layout, choice), (vector, moment), scalars, choice.most_in_a_loop)
 
 
 def _in_dtype(rates: Rates, dtype: Any) -> Rates:

@@ -95,13 +95,14 @@ def block_moments(
         codes = jax.tree.map(lambda x: trees.zeros_with_slots(x, encoding.slots(next(layouts).size)), integers)
         return CodedMomentsState(count, mu, trees.zeros_like(params), codes, scale, stamp)
 
-    def first_moment(gradient: jax.Array, mu: Any, count: jax.Array) -> tuple[jax.Array, jax.Array, Any]:
-        """The direction to precondition, the vector to add to V, and the new m."""
+    def first_moment(
+        gradient: jax.Array, mu: Any, now: jax.Array, ahead: jax.Array
+    ) -> tuple[jax.Array, jax.Array, Any]:
+        """The direction to precondition, the vector for V, and the new m, from this and the next step's correction."""
         if b1 is None:
             return gradient, gradient, None
         direction = average = ((1 - b1) * gradient + b1 * mu.astype(gradient.dtype)).astype(gradient.dtype)
         if nesterov:
-            now, ahead = correction(b1, count), correction(b1, jnp.asarray(optax.safe_increment(count)))
             direction = (b1 * ahead * average + (1 - b1) * now * gradient).astype(gradient.dtype)
         return direction, gradient - average if belief else gradient, average.astype(mu.dtype)
 
@@ -111,7 +112,9 @@ def block_moments(
         leaves, old_moments, fingerprint, valid = moment_states.read(state, partition, bits)
         count = jnp.asarray(optax.safe_increment(state.count))
         rates = encoding.Rates(*((1.0, 1.0) if b2 is None else (b2, 1 - b2)))  # type: ignore[arg-type]
-        scale, gain = correction(b2, count), nan_unless(valid, 1.0 if nesterov else correction(b1, count))
+        scale, now = correction(b2, count), correction(b1, count)
+        ahead = correction(b1, jnp.asarray(optax.safe_increment(count))) if nesterov else now
+        gain = nan_unless(valid, 1.0 if nesterov else now)
 
         # From here on, each of these is a list with an entry for every leaf of the state.
         stored, structure = jax.tree.flatten(state.nu)
@@ -124,7 +127,7 @@ def block_moments(
             dtype = trees.state_dtype(stored[index].dtype)
             if mu_dtype is None and stored[index].dtype != dtype:  # The whole state was left in 16 bits.
                 mus[index] = jax.tree.map(trees.widened, mus[index])
-            directions[index], vector, mus[index] = first_moment(gradients[index].astype(dtype), mus[index], count)
+            directions[index], vector, mus[index] = first_moment(gradients[index].astype(dtype), mus[index], now, ahead)
             work[index] = accumulate.job(leaf, vector, moment, (rates, count), solver)
 
         moments, pending = list(old_moments), [None] * len(leaves)

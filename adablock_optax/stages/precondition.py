@@ -86,8 +86,7 @@ def precondition(
         choice = dispatch.choose(solver, layout.sizes, pending.direction.dtype, pending.direction.size, name, coded)
         operands = Operands(pending.direction, pending.moment, jax.tree.map(trees.widened, peaks))
         scalars = Scalars(pending.scale, eps, pending.bounds)  # type: ignore[arg-type]
-        most_in_a_loop = jobs.MOST_IN_A_LOOP if choice.expected.slow_to_compile else 1
-        return (jobs.Job(_Solve(layout, choice), (operands, pending.selected), scalars, most_in_a_loop),)
+        return (jobs.Job(_Solve(layout, choice), (operands, pending.selected), scalars, choice.most_in_a_loop),)
 
     def finish(path: trees.Path, pending: Pending | None, peaks: jax.Array | None, found: Solution) -> tuple[Any, Any]:
         if pending is None:

@@ -23,8 +23,8 @@ _WHY_NOT_MUON = (
 
 def _map_arrays(function: Callable[[trees.Path, Any, Any], jax.Array], fresh: Any, old: Any) -> Any:
     """Maps `function(path, fresh array, old array)` over two trees, however each is boxed. Built like `fresh`."""
-    old_arrays = chains.by_path(old)
-    if odd := old_arrays.keys() ^ chains.by_path(fresh).keys():
+    old_arrays = trees.leaves_by_path(old)
+    if odd := old_arrays.keys() ^ trees.leaves_by_path(fresh).keys():
         raise ValueError(f"Leaf '{trees.name_of(min(odd))}' is in only one of `adam_state` and AdaBlock's state.")
 
     def one(keys: jax.tree_util.KeyPath, array: Any) -> jax.Array:

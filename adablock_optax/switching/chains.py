@@ -47,11 +47,6 @@ def carried_over(running: Any, fresh: Any, convert: Convert, steps: jax.Array) -
     return jax.tree.map_with_path(carry, fresh, is_leaf=_is_state)
 
 
-def by_path(tree: Any) -> dict[trees.Path, Any]:
-    """A tree's arrays, however they are boxed."""
-    return {trees.path_of(keys): leaf for keys, leaf in jax.tree.leaves_with_path(tree)}
-
-
 def filled(field: Any, value: Any) -> Any:
     """A state's scalar field with a new value, in the same box and dtype."""
     return jax.tree.map(lambda x: jnp.array(value, x.dtype), field)

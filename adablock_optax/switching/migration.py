@@ -68,13 +68,13 @@ class _Migration:
             moments.append(jax.tree.map(chains.placed_like, fresh, _nan_unless(old_is_valid & new_is_valid, moment)))
         return moment_states.with_moments(new, moments)._replace(
             count=chains.filled(new.count, states.unboxed(old.count)),
-            mu=_replaced(new.mu, chains.by_path(old.mu)),
+            mu=_replaced(new.mu, trees.leaves_by_path(old.mu)),
             nu_scale=chains.filled(new.nu_scale, scale),
         )
 
     def peaks(self, old: PreconditionState, new: PreconditionState) -> PreconditionState:
         moved = {}
-        for path, peaks in chains.by_path(None if new.peaks is None else old.peaks).items():
+        for path, peaks in trees.leaves_by_path(None if new.peaks is None else old.peaks).items():
             if path in self.after:
                 layout, moment = self.before[path]
                 moved[path] = regrouping.moved_peaks(trees.widened(peaks), moment, layout, self.after[path].layout)
@@ -90,7 +90,7 @@ class _Migration:
                 raise ValueError(f"Leaf '{trees.name_of(path)}' is {old} in `state`, but {new} in `new_state`.")
 
     def added(self, path: trees.Path, scale: jax.Array) -> _Leaf:
-        """A diagonal V for a new leaf. With a V of 0 at a large count, its steps would be up to six times too long."""
+        """A diagonal V for a new leaf. With a V of 0 at a large count, its steps would be several times too long."""
         layout, fresh = self.after[path]
         variance = self.typical_variance(path)
         if path in self.gradients:
@@ -161,4 +161,4 @@ def migrate(
             raise ValueError(f"`{name}` holds no state of `block_moments`. For Adam's, see from_adam and to_adam.")
     old, new = (resolve.partition_from(None, partition) for partition in (old, new))
     steps = states.unboxed(states.find(state, *MOMENTS_STATES)[0][1].count)
-    return chains.carried_over(state, new_state, _Migration(old, new, chains.by_path(gradients)).convert, steps)
+    return chains.carried_over(state, new_state, _Migration(old, new, trees.leaves_by_path(gradients)).convert, steps)
