@@ -25,7 +25,9 @@ from adablock_optax.stages.clip import ClipSpectrumState, clip_spectrum
 from adablock_optax.stages.mask import RandomLayerMaskState, random_layer_mask
 from adablock_optax.stages.moment_states import BlockMomentsState, CodedMomentsState
 from adablock_optax.stages.moments import block_moments
+from adablock_optax.stages.orthogonalize import orthogonalize
 from adablock_optax.stages.precondition import PreconditionState, precondition
+from adablock_optax.stages.slow_momentum import SlowMomentumState, add_slow_momentum
 from adablock_optax.switching import from_adam, migrate, to_adam
 
 __version__ = "0.1.0"
@@ -50,6 +52,7 @@ __all__ = [
     "RandomLayerMaskState",
     "Rule",
     "Scalars",
+    "SlowMomentumState",
     "Solver",
     "Unclear",
     "ada_fd",
@@ -58,6 +61,7 @@ __all__ = [
     "adablock_clip",
     "adablock_muon",
     "adablockw",
+    "add_slow_momentum",
     "block_adabelief",
     "block_adafom",
     "block_adagrad",
@@ -72,6 +76,7 @@ __all__ = [
     "from_adam",
     "migrate",
     "muon_dimension_numbers",
+    "orthogonalize",
     "paper_partition",
     "precondition",
     "radablock",

@@ -49,8 +49,11 @@ OPTIONS = {
     "ada_fd_dual_averaging": SKETCH,
     "scale_by_ada_fd": SKETCH,
 }
-# This joins every optimizer in the conformance matrix.
-CODED = {"adablockw in 8 bits": BLOCKS | {"nu_bits": 8}}
+# These have states of their own, and join every optimizer in the conformance matrix.
+VARIANTS = {
+    "adablockw in 8 bits": BLOCKS | {"nu_bits": 8},
+    "adablock_muon with both options": BLOCKS | {"exact_rms": True, "slow_decay": 0.9},
+}
 # Between them, these take every path through the solvers.
 PATHS = [
     *((name, solver) for name in ("adablock", "radablock_clip", "block_amsgrad") for solver in ("native", "eigh")),
@@ -58,14 +61,14 @@ PATHS = [
     ("ada_fd_dual_averaging", None),
 ]
 
-every_optimizer = pytest.mark.parametrize("name", OPTIONS | CODED)
+every_optimizer = pytest.mark.parametrize("name", OPTIONS | VARIANTS)
 every_path = pytest.mark.parametrize(("name", "solver"), PATHS)
 
 
 def make(name, solver=None, learning_rate=0.1, **options):
     factory = getattr(ab, name.split()[0])
     factory = _with_rate(factory) if name.startswith("scale_by") else factory
-    return factory(learning_rate, **((OPTIONS | CODED)[name] | ({"solver": solver} if solver else {}) | options))
+    return factory(learning_rate, **((OPTIONS | VARIANTS)[name] | ({"solver": solver} if solver else {}) | options))
 
 
 def tree(seed=0, dtype=jnp.float32):

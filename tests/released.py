@@ -2,7 +2,7 @@
 
 `python tests/released.py FOLDER [NAME ...]`, with a release on the path, writes them. They are never written again:
 `fixtures/v1/model` is from commit bf25bad. Every optimizer keeps its default arguments, which are part of the format.
-`fixtures/v2/model` has V in codes, after the same gradients.
+`fixtures/v2/model` has V in codes, and a slow momentum, after the same gradients.
 """
 
 import sys
@@ -28,7 +28,9 @@ LEAVES = {
 
 
 def optimizer(name):
-    """`adablockw-8` is `adablockw` with `nu_bits=8`."""
+    """`adablockw-8` is `adablockw` with `nu_bits=8`, and `adablock_muon-slow` has `slow_decay` and `exact_rms`."""
+    if name == "adablock_muon-slow":
+        return ab.adablock_muon(0.01, exact_rms=True, slow_decay=0.985)
     name, _, bits = name.partition("-")
     return getattr(ab, name)(
         *([] if name.startswith("scale_by") else [0.01]), **({"nu_bits": int(bits)} if bits else {})

@@ -23,7 +23,8 @@ def types(values):
 def test_the_matrix_covers_every_public_optimizer():
     functions = {name: getattr(ab, name) for name in ab.__all__ if inspect.isfunction(getattr(ab, name))}
     returning = {name for name, f in functions.items() if "GradientTransformation" in str(f.__annotations__["return"])}
-    assert returning - {"block_moments", "clip_spectrum", "random_layer_mask", "precondition"} == set(OPTIONS)
+    stages = {"block_moments", "clip_spectrum", "random_layer_mask", "precondition"}
+    assert returning - stages - {"add_slow_momentum", "orthogonalize"} == set(OPTIONS)
 
 
 @pytest.mark.parametrize("name", [name for name in OPTIONS if name.startswith("rada")])
@@ -190,7 +191,9 @@ def weighted_steps(tx, gradients):
     return jnp.vdot(updates, normal(*updates.shape, seed=7))
 
 
-@pytest.mark.parametrize("name", ["adablock", "radablock_clip", "block_amsgrad", "adablock_muon", "ada_fd"])
+@pytest.mark.parametrize(
+    "name", ["adablock", "radablock_clip", "block_amsgrad", "adablock_muon with both options", "ada_fd"]
+)
 def test_grad_matches_finite_differences(name, x64):
     """The columns are blocks: a general one, one of rank 1, one with repeated eigenvalues, and one of zeros."""
     gradients = normal(6, 4, 4).astype(float)

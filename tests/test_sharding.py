@@ -79,7 +79,7 @@ def test_shards_that_cut_blocks_still_work(solver, kind, rule, shape, spec, dtyp
     assert_sharded_like(state, mesh, spec)
 
 
-@pytest.mark.parametrize("name", ["adablock", "adablock_muon", "ada_fd"])
+@pytest.mark.parametrize("name", ["adablock", "adablock_muon", "adablock_muon with both options", "ada_fd"])
 @both_meshes
 def test_a_mesh_that_only_the_arrays_know(name, kind):
     mesh, gradients, tx = jax.make_mesh((4,), ("x",), (kind,)), normal(8, 8, 12), make(name)

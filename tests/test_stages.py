@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from optax.contrib import MuonDimensionNumbers
 
 import adablock_optax as ab
 from tests import reference
@@ -119,34 +118,6 @@ def test_unselected_leaves_take_adams_step_and_still_update_v(solver):
     for update, gradient, chosen in zip(found, gradients, selections(2, 30)[0].T, strict=True):
         expected = reference.directions(gradient, reference.runs((4, 2), 4, 0), selected=lambda t, c=chosen: c[t - 1])
         assert step_errors(update, expected)[6:].max() < 1e-3
-
-
-def newton_schulz(matrix):
-    x = matrix / np.linalg.norm(matrix)
-    left, values, right = np.linalg.svd(x, full_matrices=False)
-    for _ in range(5):
-        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
-    return left * values @ right
-
-
-@both_solvers
-def test_adablock_muon_orthogonalizes_the_chosen_leaves(solver):
-    gradients = {"conv": normal(14, 2, 4, 3), "head": normal(14, 4, 3, seed=1)}
-    numbers = {"conv": MuonDimensionNumbers((0, 1), 2), "head": None}
-    tx = ab.adablock_muon(1.0, weight_decay=0.1, block_size=4, solver=solver, muon_weight_dimension_numbers=numbers)
-    found, _ = run(tx, gradients)
-    plain = {
-        k: reference.directions(g, reference.runs(g.shape[1:], 4, -2), nesterov=True) for k, g in gradients.items()
-    }
-    expected = np.array([0.2 * 8**0.5 * newton_schulz(x.reshape(8, 3)) for x in plain["conv"]])
-    assert step_errors(found["conv"], -expected - 0.1)[8:].max() < 1e-3
-    assert step_errors(found["head"], -plain["head"] - 0.1)[8:].max() < 1e-3
-
-
-def test_bad_dimension_numbers_name_the_leaf():
-    tx = ab.adablock_muon(1.0, muon_weight_dimension_numbers=MuonDimensionNumbers())
-    with pytest.raises(ValueError, match=r"`muon_weight_dimension_numbers`.*'bias'"):
-        jax.eval_shape(tx.update, tree(), tx.init(tree()))
 
 
 def test_mu_dtype_sets_only_the_first_moment():

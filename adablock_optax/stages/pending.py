@@ -67,3 +67,12 @@ def check_pending(stage: str, updates: Any) -> None:
                 f"{stage} got a plain update for '{name_of(path_of(keys))}'. It needs block_moments earlier in the "
                 "chain, with no precondition between them."
             )
+
+
+def check_solved(stage: str, updates: Any) -> None:
+    """Raises if any leaf is pending."""
+    for keys, leaf in jax.tree.leaves_with_path(updates):
+        if isinstance(leaf, Pending):
+            raise PendingUpdateError(
+                f"{stage} got a pending update for '{name_of(path_of(keys))}': add precondition() first."
+            )
