@@ -1,6 +1,7 @@
-"""`python -m adablock_optax.demo`: trains a Flax autoencoder on scikit-learn's digits with Adam and with AdaBlock."""
+"""`python -m adablock_optax.demo`: solves Poisson's equation with a small network, by Adam and by AdaBlock."""
 
 import argparse
+import functools
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -16,82 +17,118 @@ import adablock_optax as ab
 try:
     import flax.linen as nn
     from matplotlib.figure import Figure
-    from sklearn.datasets import load_digits
     from tabulate import tabulate
     from tqdm import tqdm
 except ModuleNotFoundError as error:
     raise SystemExit(f'The demo needs {error.name}. In a clone, run: pip install ".[demo]"') from None
 
-OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {"Adam": optax.adam, "AdaBlock": ab.adablock}
-RATES = (0.003, 0.01, 0.03, 0.1)
-BATCH, STRETCH = 128, 25
+OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
+    "Adam": functools.partial(optax.adam, b1=0.95, b2=0.99),
+    "AdaBlock": functools.partial(ab.adablock, b1=0.95, b2=0.99, block_size=32, nesterov=True),
+}
+RATES = (0.01, 0.02, 0.04, 0.08, 0.16)
+GRID, HELD_OUT, STRETCH = 24, 512, 25
 
 
-class Autoencoder(nn.Module):
-    """Squeezes an 8 × 8 image through eight numbers."""
+class Solution(nn.Module):
+    """A function on the square from -1 to 1 that is zero on its edge."""
 
     @nn.compact
-    def __call__(self, images: jax.Array) -> jax.Array:
-        """The cross-entropy of the reconstruction, per image."""
-        x = images
-        for width in (64, 32, 8, 32, 64):
-            x = nn.Dense(width)(x) if width == 8 else nn.tanh(nn.Dense(width)(x))
-        return optax.sigmoid_binary_cross_entropy(nn.Dense(64)(x), images).sum(-1).mean()
+    def __call__(self, points: jax.Array) -> jax.Array:
+        """From points `[n, 2]` to values `[n]`."""
+        x = points
+        for _ in range(3):
+            x = nn.tanh(nn.Dense(32)(x))
+        return nn.Dense(1)(x)[:, 0] * jnp.prod(1 - points**2, axis=1)
+
+
+def exact(points: jax.Array) -> jax.Array:
+    """The solution of -Δu = 5π² sin(πx) sin(2πy)."""
+    return jnp.sin(jnp.pi * points[:, 0]) * jnp.sin(2 * jnp.pi * points[:, 1])
+
+
+def residual(params: Any, points: jax.Array) -> jax.Array:
+    """The mean square of the equation's left side less its right. This is what training lowers."""
+
+    def slope(u: Callable[[jax.Array], Any], axis: int) -> Callable[[jax.Array], jax.Array]:
+        return lambda points: jax.jvp(u, (points,), (jnp.zeros_like(points).at[:, axis].set(1),))[1]
+
+    u = functools.partial(Solution().apply, params)
+    laplacian = sum(slope(slope(u, axis), axis)(points) for axis in (0, 1))
+    return jnp.mean((-laplacian - 5 * jnp.pi**2 * exact(points)) ** 2)
 
 
 class Run(NamedTuple):
-    """One training run. `losses` are on held-out images, one after each stretch of steps."""
+    """One training run. After each stretch of steps, it records the loss on held-out points and the seconds so far."""
 
     rate: float
     losses: list[float]
-    seconds: float
+    seconds: list[float]
+    error: float
 
 
-def sweep(optimizer: Callable[..., optax.GradientTransformation], steps: int, progress: tqdm) -> list[Run]:
-    """Trains once at each peak rate, with a cosine schedule."""
-    images = np.random.default_rng(0).permutation(load_digits().data.astype(np.float32) / 16)
-    train, held_out, model = jnp.asarray(images[300:]), images[:300], Autoencoder()
-    shape = optax.warmup_cosine_decay_schedule(0.0, 1.0, steps // 20, steps)
+class Trainer:
+    """Trains with one optimizer, at any peak rate and length, from one compilation."""
 
-    @jax.jit
-    def stretch(carry: Any, rate: float, rows: jax.Array) -> tuple[Any, jax.Array]:
-        def step(carry: Any, rows: jax.Array) -> tuple[Any, None]:
+    def __init__(self, optimizer: Callable[..., optax.GradientTransformation], progress: tqdm) -> None:
+        self.optimizer, self.progress = optimizer, progress
+        self.points = jnp.indices((GRID, GRID)).reshape(2, -1).T * 2 / (GRID - 1) - 1
+        self.held_out = jax.random.uniform(jax.random.key(0), (HELD_OUT, 2), minval=-1)
+        params = jax.jit(Solution().init)(jax.random.key(1), self.points)
+        self.start = params, jax.jit(optimizer(optax.constant_schedule(0.0)).init)(params)
+        self.stretch = jax.jit(self._stretch)
+        jax.block_until_ready(self.stretch(self.start, RATES[0], STRETCH))  # Compiles, off the clock.
+
+    def _stretch(self, carry: Any, rate: float, steps: int) -> tuple[Any, jax.Array]:
+        def schedule(count: jax.Array) -> jax.Array:
+            done = (count + 1) / (steps + 1)  # It rises for 5% of the run, and then falls along a cosine.
+            return rate * jnp.minimum(done / 0.05, 1) * (1 + jnp.cos(jnp.pi * done)) / 2
+
+        def step(index: int, carry: Any) -> Any:
             params, state = carry
-            gradients = jax.grad(model.apply)(params, train[rows])
-            updates, state = optimizer(lambda count: rate * shape(count)).update(gradients, state, params)
-            return (optax.apply_updates(params, updates), state), None
+            updates, state = self.optimizer(schedule).update(jax.grad(residual)(params, self.points), state)
+            return optax.apply_updates(params, updates), state
 
-        carry, _ = jax.lax.scan(step, carry, rows)
-        return carry, jnp.asarray(model.apply(carry[0], held_out))
+        carry = jax.lax.fori_loop(0, STRETCH, step, carry)
+        return carry, residual(carry[0], self.held_out)
 
-    params = jax.jit(model.init)(jax.random.key(0), held_out)
-    start = params, jax.jit(optimizer(shape).init)(params)
-    batches = np.random.default_rng(1).integers(len(train), size=(steps // STRETCH, STRETCH, BATCH))
-    jax.block_until_ready(stretch(start, RATES[0], batches[0]))  # Compiles, off the clock.
-    runs = []
-    for rate in RATES:
-        carry, losses, began = start, [], time.perf_counter()
-        for rows in batches:
-            carry, loss = stretch(carry, rate, rows)
-            losses.append(float(loss))
-            progress.update(STRETCH)
-        runs.append(Run(rate, losses, time.perf_counter() - began))
-    return runs
+    def run(self, rate: float, steps: int) -> Run:
+        """One whole run. Its error is the network's distance from the exact solution, relative to that."""
+        carry, losses, seconds, began = self.start, [], [], time.perf_counter()
+        for _ in range(steps // STRETCH):
+            carry, loss = self.stretch(carry, rate, steps)
+            losses.append(float(np.nan_to_num(loss, nan=np.inf)))
+            seconds.append(time.perf_counter() - began)
+            self.progress.update(STRETCH)
+        truth = exact(self.held_out)
+        error = jnp.linalg.norm(Solution().apply(carry[0], self.held_out) - truth) / jnp.linalg.norm(truth)
+        return Run(rate, losses, seconds, float(error))
 
 
-def plot(best: dict[str, Run], path: Path) -> None:
+def time_to(run: Run, target: float) -> tuple[str, str]:
+    """The steps and the seconds after which the run's loss first met the target."""
+    for index, loss in enumerate(run.losses):
+        if loss <= target:
+            return str(STRETCH * (index + 1)), f"{run.seconds[index]:.2f}"
+    return "never", "never"
+
+
+def plot(best: dict[str, Run], target: float, path: Path) -> None:
     """Saves each optimizer's held-out loss against the step."""
     figure = Figure(figsize=(6, 4), layout="constrained")
     axes = figure.subplots()
     for name, run in best.items():
         axes.plot(STRETCH * np.arange(1, len(run.losses) + 1), run.losses, label=f"{name}, rate {run.rate:g}")
-    axes.set(xlabel="step", ylabel="held-out loss", title="An autoencoder on scikit-learn's digits")
+    axes.axhline(target, color="0.5", linestyle=":", label="Adam's best")
+    axes.set(
+        xlabel="step", ylabel="held-out loss", yscale="log", title="A physics-informed network on Poisson's equation"
+    )
     axes.legend()
     figure.savefig(path, dpi=120)
 
 
 def main() -> None:
-    """Trains an autoencoder on scikit-learn's digits with Adam and AdaBlock, each at its best of four rates."""
+    """Solves Poisson's equation with a small network, by Adam and by AdaBlock, each at its best of five rates."""
     parser = argparse.ArgumentParser(prog="python -m adablock_optax.demo", description=main.__doc__)
     parser.add_argument("--steps", type=int, default=1000, help=f"of each run, in multiples of {STRETCH}")
     parser.add_argument("--plot", type=Path, default=Path("adablock_demo.png"), help="where to save the curves")
@@ -102,12 +139,19 @@ def main() -> None:
         parser.error(f"--plot must be an image file, such as a .png, in a folder that exists, got {args.plot}")
 
     print(f"Solver: {ab.solver_in_use()}, on {jax.devices()[0].device_kind}")
+    best = {}
     with tqdm(total=len(OPTIMIZERS) * len(RATES) * args.steps, unit="step") as progress:
-        runs = {name: sweep(optimizer, args.steps, progress) for name, optimizer in OPTIMIZERS.items()}
-    best = {name: min(own, key=lambda run: np.nan_to_num(run.losses[-1], nan=np.inf)) for name, own in runs.items()}
-    rows = [(name, run.rate, run.losses[-1], run.seconds) for name, run in best.items()]
-    print(tabulate(rows, ("optimizer", "best rate", "held-out loss", "seconds"), floatfmt=("", "g", ".3f", ".2f")))
-    plot(best, args.plot)
+        for name, optimizer in OPTIMIZERS.items():
+            trainer = Trainer(optimizer, progress)
+            best[name] = min((trainer.run(rate, args.steps) for rate in RATES), key=lambda run: min(run.losses))
+    target = min(best["Adam"].losses)
+    rows = [
+        (name, f"{run.rate:g}", f"{min(run.losses):.2e}", f"{run.error:.1e}", *time_to(run, target))
+        for name, run in best.items()
+    ]
+    headings = ("optimizer", "best rate", "best loss", "error", "steps to Adam's best", "seconds to it")
+    print(tabulate(rows, headings, disable_numparse=True))
+    plot(best, target, args.plot)
     print(f"Saved {args.plot}")
 
 
