@@ -7,7 +7,6 @@ more seeds. Three fresh seeds then run at lengths a factor √2 apart until two 
 that meets it is interpolated between those. A few optimizers repeat that last part on the CNN with twelve more seeds.
 """
 
-import itertools
 import math
 import statistics
 from collections.abc import Sequence
@@ -17,6 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks.harness import cli, report
+from benchmarks.harness.ladder import Ladder, crossing, final_losses
+from benchmarks.harness.ladder import climb as climb_lengths
 from benchmarks.harness.study import SEEDS, Study
 from benchmarks.harness.training import Setting
 from benchmarks.race_field import field
@@ -37,9 +38,6 @@ MORE_SEEDS = range(6, 18)
 TUNING_RUNS = 7
 HALF, SHORTEST, LONGEST = -2, -8, 2  # Rung k is 2^(k/2) times the full length.
 
-Ladder = dict[int, list[float]]
-"""From a run's length to each seed's final loss."""
-
 
 class Entry(NamedTuple):
     """One optimizer's results."""
@@ -54,34 +52,10 @@ def length(steps: int, rung: int) -> int:
     return round(steps * 2 ** (rung / 2))
 
 
-def final_losses(study: Study, name: str, setting: Setting, steps: int, seeds: Sequence[int]) -> list[float]:
-    """Each seed's final loss at this length."""
-    return [study.loss(name, setting._replace(steps=steps, seed=seed)) for seed in seeds]
-
-
 def climb(study: Study, name: str, setting: Setting, steps: int, target: float, seeds: Sequence[int]) -> Ladder:
     """From half length, goes shorter while the mean loss meets the target, or longer until it does."""
-    ladder = {length(steps, HALF): final_losses(study, name, setting, length(steps, HALF), seeds)}
-    met = statistics.mean(ladder[length(steps, HALF)]) <= target
-    for rung in range(HALF - 1, SHORTEST - 1, -1) if met else range(HALF + 1, LONGEST + 1):
-        losses = ladder[length(steps, rung)] = final_losses(study, name, setting, length(steps, rung), seeds)
-        if (statistics.mean(losses) <= target) != met:
-            break
-    return dict(sorted(ladder.items()))
-
-
-def crossing(ladder: Ladder, target: float) -> tuple[float, float] | None:
-    """The length at which the mean loss meets the target, and the relative spread that the seeds give it.
-
-    The loss is taken as linear in the log of the length. None if no two lengths bracket the target.
-    """
-    for short, long in itertools.pairwise(sorted(ladder)):
-        above, below = statistics.mean(ladder[short]), statistics.mean(ladder[long])
-        if math.inf > above > target >= below:
-            share, per_loss = (above - target) / (above - below), math.log(long / short) / (above - below)
-            at_crossing = (1 - share) * np.array(ladder[short]) + share * np.array(ladder[long])
-            return short * (long / short) ** share, float(at_crossing.std(ddof=1) * per_loss)
-    return None
+    lengths = [length(steps, rung) for rung in range(SHORTEST, LONGEST + 1)]
+    return climb_lengths(study, name, setting._replace(steps=length(steps, HALF)), lengths, target, seeds)
 
 
 def compete(study: Study, steps: int, finalists: int = 1) -> tuple[float, dict[str, Entry]]:

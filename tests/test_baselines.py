@@ -10,6 +10,7 @@ from benchmarks.baselines import adagrad
 from benchmarks.baselines.fd_son import fd_son
 from benchmarks.baselines.ggt import scale_by_ggt
 from benchmarks.baselines.kfac import fisher_factors, scale_by_kfac
+from benchmarks.baselines.normuon import scale_by_neuron
 from benchmarks.baselines.plain_adablock import plain_adablock
 from benchmarks.baselines.radagrad import project, radagrad
 from benchmarks.baselines.shampoo import scale_by_shampoo
@@ -141,3 +142,14 @@ def test_the_slow_forms_that_speed_is_measured_against():
     metrics = [metric for metric, *_ in reference.frequent_directions(gradients, SIZE)]
     for transposed in (False, True):
         assert_steps(svd_form(-1.0, 1.0, transposed), gradients, np.linalg.solve(metrics, gradients[..., None]))
+
+
+def test_normuons_columns():
+    def expected():
+        squares = 0
+        for g in MATRICES.astype(float):
+            squares = 0.9 * squares + 0.1 * (g**2).mean(0)
+            even = g / np.sqrt(squares)
+            yield 0.2 * 4 * even / np.linalg.norm(even)
+
+    assert_steps(scale_by_neuron(0.9), MATRICES, expected())

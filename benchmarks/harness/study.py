@@ -14,7 +14,7 @@ from tqdm import tqdm
 import adablock_optax as ab
 from adablock_optax.solvers.native.toolchain import source_digest
 from benchmarks.harness import report, timing
-from benchmarks.harness.training import Contender, Setting, Shape, Task, Trainer, warmup_cosine
+from benchmarks.harness.training import Contender, Knobs, Setting, Shape, Task, Trainer, warmup_cosine
 
 SEEDS = (1, 2, 3)
 TUNING_SEEDS = (0, 4, 5)  # Apart from the others, so that results are free of the tuning's luck.
@@ -49,6 +49,11 @@ def search(loss: Callable[[float], float], start: float, runs: int, factor: floa
     raise RuntimeError(f"No best rate lies inside the grid: {losses}")
 
 
+def _setting_of(record: Mapping[str, Any]) -> Setting:
+    setting = Setting(*(record[key] for key in Setting._fields))
+    return setting._replace(knob=Knobs(**setting.knob)) if isinstance(setting.knob, dict) else setting
+
+
 class Study:
     """Each finished run is a line of the file at `path`, and is not run again.
 
@@ -64,7 +69,7 @@ class Study:
         self.libraries = {name: self._library(name) for name in contenders}
         records = map(json.loads, path.read_text("utf-8").splitlines()) if path.exists() else []
         self.records = {
-            (record["optimizer"], *(record[key] for key in Setting._fields)): record
+            (record["optimizer"], *_setting_of(record)): record
             for record in records
             if record.get("library") == self.libraries.get(record["optimizer"])
         }
@@ -83,6 +88,8 @@ class Study:
             variables, losses = trainer.run(setting, self.path.with_suffix(f".{tag}.checkpoint"), label=name)
             metrics = {"validation": trainer.evaluate(variables, self.task.validation)}
             record = {"optimizer": name, **setting._asdict()} | ({"library": library} if library else {})
+            if isinstance(setting.knob, Knobs):
+                record["knob"] = setting.knob._asdict()
             if setting.seed in SEEDS:
                 metrics["test"] = trainer.evaluate(variables, self.task.test) | self.task.score(variables)
                 parts = np.array_split(losses, min(CURVE_POINTS, len(losses)))

@@ -28,6 +28,7 @@ class Task:
     Attributes:
         model: `model(batch, train)` returns a dict of means over the batch, with "loss" among them.
         score: More test metrics, from the trained variables.
+        chunk: How many examples are evaluated at once.
     """
 
     model: nn.Module
@@ -36,6 +37,7 @@ class Task:
     test: Split
     batch_size: int
     score: Callable[[Any], dict[str, float]] = lambda variables: {}
+    chunk: int = 250
 
     @property
     def epoch(self) -> int:
@@ -53,12 +55,33 @@ class Task:
                 start += 1
 
 
+class Knobs(NamedTuple):
+    """The hyperparameters beside the rate, for a study that tunes several. An optimizer reads those that it has.
+
+    Attributes:
+        second_rate: The peak rate of parameters that get one of their own, such as a language model's head.
+        third_rate: The same for another group, such as its embedding.
+        slow_decay: That of a second momentum.
+    """
+
+    b1: float = 0.9
+    b2: float = 0.99
+    decay: float = 0.0
+    second_rate: float = 0.0
+    third_rate: float = 0.0
+    slow_decay: float = 0.985
+
+
 class Tuned(NamedTuple):
     """What an optimizer is built from. The values are traced, so that all its runs share one compilation."""
 
     schedule: optax.Schedule
     peak: jax.Array
-    knob: jax.Array
+    knob: Any
+
+    def peaking_at(self, peak: float) -> optax.Schedule:
+        """The schedule, with another peak."""
+        return lambda step: self.schedule(step) * peak / self.peak
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,13 +90,14 @@ class Contender:
 
     Attributes:
         rate: The first peak learning rate to try.
-        knobs: The values to try for one more hyperparameter, the first while the rate is searched.
+        knobs: The values to try for one more hyperparameter, the first while the rate is searched. Or one `Knobs`,
+            from which `descent.tune` starts.
         extras: From `(model, variables, batch, key)` to more keyword arguments for `update`.
     """
 
     build: Callable[[Tuned], optax.GradientTransformation]
     rate: float
-    knobs: tuple[float, ...] = (0.0,)
+    knobs: tuple[float, ...] | tuple[Knobs] = (0.0,)
     extras: Callable[..., dict[str, Any]] = lambda *args: {}
 
 
@@ -81,7 +105,7 @@ class Setting(NamedTuple):
     """One run of a contender."""
 
     rate: float
-    knob: float
+    knob: float | Knobs
     steps: int
     seed: int
 
@@ -90,6 +114,12 @@ def warmup_cosine(step: jax.Array, steps: jax.Array) -> jax.Array:
     """A linear rise over the first 5% of the run, and then a cosine to 0."""
     done = (step + 1) / (steps + 1)
     return jnp.where(done < 0.05, done / 0.05, (1 + jnp.cos(jnp.pi * (done - 0.05) / 0.95)) / 2)
+
+
+def warmup_flat_linear(step: jax.Array, steps: jax.Array) -> jax.Array:
+    """A linear rise over the first 5% of the run, and a linear fall to 0 over the last 70%."""
+    done = (step + 1) / (steps + 1)
+    return jnp.minimum(jnp.minimum(done / 0.05, 1), (1 - done) / 0.7)
 
 
 class Trainer:
@@ -126,9 +156,9 @@ class Trainer:
         updates, state = self._optimizer(setting).update(gradients, state, params, **extras)
         return ({**changed, "params": optax.apply_updates(params, updates)}, state), value
 
-    def evaluate(self, variables: Any, split: Split, chunk: int = 250) -> dict[str, float]:
+    def evaluate(self, variables: Any, split: Split) -> dict[str, float]:
         """The model's metrics over a whole split."""
-        size = len(next(iter(split.values())))
+        size, chunk = len(next(iter(split.values()))), self.task.chunk
         starts = range(0, size, chunk)
         parts = [self._measure(variables, {name: x[at : at + chunk] for name, x in split.items()}) for at in starts]
         weights = [min(chunk, size - at) for at in starts]

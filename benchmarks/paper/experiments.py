@@ -14,7 +14,7 @@ from benchmarks.baselines.kfac import fisher_factors, scale_by_kfac
 from benchmarks.baselines.shampoo import scale_by_shampoo
 from benchmarks.baselines.tonga import scale_by_tonga
 from benchmarks.harness.training import Contender, Shape, Task, Tuned, warmup_cosine
-from benchmarks.tasks import densenet, lenet, resnet, translation, vae
+from benchmarks.tasks import densenet, gan, lenet, resnet, translation, vae
 
 
 class Experiment(NamedTuple):
@@ -149,10 +149,21 @@ def vae_mnist(folder: Path | None, small: bool) -> Experiment:
     return Experiment(vae.task(folder, small), 3 if small else 100, warmup_cosine, contenders, "loss", {})
 
 
+def gan_mnist(folder: Path | None, small: bool) -> Experiment:
+    """The paper names GANs among its domains, but gives no settings. These are ours, with the usual b1 of 0.5."""
+    contenders = {
+        "Adam": Contender(lambda t: optax.adam(t.schedule, 0.5), 2e-3),
+        "AdaBlock-10": Contender(lambda t: ab.adablock(t.schedule, 0.5, partition=ab.paper_partition(10)), 2e-3),
+        "AdaBlock, fan-in 16": Contender(lambda t: ab.adablock(t.schedule, 0.5, block_size=16), 2e-3),
+    }
+    return Experiment(gan.task(folder, small), 4 if small else 100, warmup_cosine, contenders, "loss", {})
+
+
 EXPERIMENTS = {
     "lenet": lenet_mnist,
     "densenet": densenet_cifar,
     "translation": transformer_multi30k,
     "resnet": resnet_cifar,
     "vae": vae_mnist,
+    "gan": gan_mnist,
 }

@@ -1,0 +1,1 @@
+"""Language models: `adablock_muon` against tuned Muon."""

@@ -1,0 +1,1 @@
+"""Jobs other than training a network of large matrices: physics, LoRA and splats."""
