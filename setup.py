@@ -8,7 +8,7 @@ from setuptools import Distribution, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
-NATIVE = Path("adablock_optax", "solvers", "native")
+NATIVE = Path("adablock_optax", "_src", "solvers", "native")
 
 
 class NativeDistribution(Distribution):

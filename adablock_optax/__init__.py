@@ -1,36 +1,40 @@
 """AdaBlock for Optax: Adam with a block-diagonal second moment."""
 
-from adablock_optax.aliases.adablock import adablock, adablock_clip, adablockw, scale_by_adablock
-from adablock_optax.aliases.orthogonal import adablock_muon
-from adablock_optax.aliases.other_moments import (
+from adablock_optax._src import released_paths as _released_paths
+from adablock_optax._src.aliases.adablock import adablock, adablock_clip, adablockw, scale_by_adablock
+from adablock_optax._src.aliases.orthogonal import adablock_muon
+from adablock_optax._src.aliases.other_moments import (
     block_adabelief,
     block_adafom,
     block_adagrad,
     block_amsgrad,
     block_rmsprop,
 )
-from adablock_optax.aliases.randomized import radablock, radablock_clip, radablockw
-from adablock_optax.axes.muon import muon_dimension_numbers
-from adablock_optax.axes.roles import Axes, Elementwise, Lookup, Matrix, Unclear
-from adablock_optax.axes.trace import trace_axes
-from adablock_optax.inspection import diagnostics
-from adablock_optax.partitions.choosers import Chooser, by_path, fan_in, paper_partition
-from adablock_optax.partitions.describe import Description, describe
-from adablock_optax.partitions.rules import Blocks, Diagonal, Full, Groups, Rule
-from adablock_optax.sketch.ada_fd import AdaFDState, ada_fd, ada_fd_dual_averaging, scale_by_ada_fd
-from adablock_optax.solvers.dispatch import solver_in_use
-from adablock_optax.solvers.interface import Solver
-from adablock_optax.solvers.problem import Operands, Scalars
-from adablock_optax.stages.clip import ClipSpectrumState, clip_spectrum
-from adablock_optax.stages.mask import RandomLayerMaskState, random_layer_mask
-from adablock_optax.stages.moment_states import BlockMomentsState, CodedMomentsState
-from adablock_optax.stages.moments import block_moments
-from adablock_optax.stages.orthogonalize import orthogonalize
-from adablock_optax.stages.precondition import PreconditionState, precondition
-from adablock_optax.stages.slow_momentum import SlowMomentumState, add_slow_momentum
-from adablock_optax.switching import from_adam, migrate, to_adam
+from adablock_optax._src.aliases.randomized import radablock, radablock_clip, radablockw
+from adablock_optax._src.axes.muon import muon_dimension_numbers
+from adablock_optax._src.axes.roles import Axes, Elementwise, Lookup, Matrix, Unclear
+from adablock_optax._src.axes.trace import trace_axes
+from adablock_optax._src.inspection import diagnostics
+from adablock_optax._src.partitions.choosers import Chooser, by_path, fan_in, paper_partition
+from adablock_optax._src.partitions.describe import Description, describe
+from adablock_optax._src.partitions.rules import Blocks, Diagonal, Full, Groups, Rule
+from adablock_optax._src.sketch.ada_fd import AdaFDState, ada_fd, ada_fd_dual_averaging, scale_by_ada_fd
+from adablock_optax._src.solvers.dispatch import solver_in_use
+from adablock_optax._src.solvers.interface import Solver
+from adablock_optax._src.solvers.problem import Operands, Scalars
+from adablock_optax._src.stages.clip import ClipSpectrumState, clip_spectrum
+from adablock_optax._src.stages.mask import RandomLayerMaskState, random_layer_mask
+from adablock_optax._src.stages.moment_states import BlockMomentsState, CodedMomentsState
+from adablock_optax._src.stages.moments import block_moments
+from adablock_optax._src.stages.orthogonalize import orthogonalize
+from adablock_optax._src.stages.pending import Pending, check_pending
+from adablock_optax._src.stages.precondition import PreconditionState, precondition
+from adablock_optax._src.stages.slow_momentum import SlowMomentumState, add_slow_momentum
+from adablock_optax._src.switching import from_adam, migrate, to_adam
 
 __version__ = "0.1.0"
+
+_released_paths.register()
 
 __all__ = [
     "AdaFDState",
@@ -48,6 +52,7 @@ __all__ = [
     "Lookup",
     "Matrix",
     "Operands",
+    "Pending",
     "PreconditionState",
     "RandomLayerMaskState",
     "Rule",
@@ -69,6 +74,7 @@ __all__ = [
     "block_moments",
     "block_rmsprop",
     "by_path",
+    "check_pending",
     "clip_spectrum",
     "describe",
     "diagnostics",

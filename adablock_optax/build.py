@@ -8,8 +8,8 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
-from adablock_optax.solvers import platforms
-from adablock_optax.solvers.native import cpu, cuda, library, toolchain, trial
+from adablock_optax._src.solvers import platforms
+from adablock_optax._src.solvers.native import cpu, cuda, library, toolchain, trial
 
 
 def _fault(platform: str, path: Path) -> str | None:

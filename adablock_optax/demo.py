@@ -5,7 +5,7 @@ import functools
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +29,8 @@ OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
 RATES = (0.01, 0.02, 0.04, 0.08, 0.16)
 GRID, HELD_OUT, STRETCH = 24, 512, 25
 
+Carry = tuple[optax.Params, optax.OptState]
+
 
 class Solution(nn.Module):
     """A function on the square from -1 to 1 that is zero on its edge."""
@@ -42,19 +44,24 @@ class Solution(nn.Module):
         return nn.Dense(1)(x)[:, 0] * jnp.prod(1 - points**2, axis=1)
 
 
+def predict(params: optax.Params, points: jax.Array) -> jax.Array:
+    """The network's values at the points."""
+    return jnp.asarray(Solution().apply(params, points))
+
+
 def exact(points: jax.Array) -> jax.Array:
     """The solution of -Δu = 5π² sin(πx) sin(2πy)."""
     return jnp.sin(jnp.pi * points[:, 0]) * jnp.sin(2 * jnp.pi * points[:, 1])
 
 
-def residual(params: Any, points: jax.Array) -> jax.Array:
+def residual(params: optax.Params, points: jax.Array) -> jax.Array:
     """The mean square of the equation's left side less its right. This is what training lowers."""
 
-    def slope(u: Callable[[jax.Array], Any], axis: int) -> Callable[[jax.Array], jax.Array]:
+    def slope(u: Callable[[jax.Array], jax.Array], axis: int) -> Callable[[jax.Array], jax.Array]:
         return lambda points: jax.jvp(u, (points,), (jnp.zeros_like(points).at[:, axis].set(1),))[1]
 
-    u = functools.partial(Solution().apply, params)
-    laplacian = sum(slope(slope(u, axis), axis)(points) for axis in (0, 1))
+    u = functools.partial(predict, params)
+    laplacian = slope(slope(u, 0), 0)(points) + slope(slope(u, 1), 1)(points)
     return jnp.mean((-laplacian - 5 * jnp.pi**2 * exact(points)) ** 2)
 
 
@@ -79,12 +86,12 @@ class Trainer:
         self.stretch = jax.jit(self._stretch)
         jax.block_until_ready(self.stretch(self.start, RATES[0], STRETCH))  # Compiles, off the clock.
 
-    def _stretch(self, carry: Any, rate: float, steps: int) -> tuple[Any, jax.Array]:
+    def _stretch(self, carry: Carry, rate: float, steps: int) -> tuple[Carry, jax.Array]:
         def schedule(count: jax.Array) -> jax.Array:
             done = (count + 1) / (steps + 1)  # It rises for 5% of the run, and then falls along a cosine.
             return rate * jnp.minimum(done / 0.05, 1) * (1 + jnp.cos(jnp.pi * done)) / 2
 
-        def step(index: int, carry: Any) -> Any:
+        def step(index: int, carry: Carry) -> Carry:
             params, state = carry
             updates, state = self.optimizer(schedule).update(jax.grad(residual)(params, self.points), state)
             return optax.apply_updates(params, updates), state
@@ -101,7 +108,7 @@ class Trainer:
             seconds.append(time.perf_counter() - began)
             self.progress.update(STRETCH)
         truth = exact(self.held_out)
-        error = jnp.linalg.norm(Solution().apply(carry[0], self.held_out) - truth) / jnp.linalg.norm(truth)
+        error = jnp.linalg.norm(predict(carry[0], self.held_out) - truth) / jnp.linalg.norm(truth)
         return Run(rate, losses, seconds, float(error))
 
 

@@ -20,8 +20,8 @@ import optax
 
 import adablock_optax as ab
 from adablock_optax import build
-from adablock_optax.solvers import platforms
-from adablock_optax.solvers.native import toolchain
+from adablock_optax._src.solvers import platforms
+from adablock_optax._src.solvers.native import toolchain
 from benchmarks.baselines.muon import hidden_kernels
 from benchmarks.baselines.plain_adablock import plain_adablock
 from benchmarks.harness import report, timing

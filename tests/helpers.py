@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -46,13 +47,21 @@ def step_errors(found, expected):
     return np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
 
 
-def assert_trees_close(found, expected, tolerance=1e-5):
-    """Each entry is within `tolerance` of its leaf's largest. With 0, they are equal."""
-    assert jax.tree.structure(found) == jax.tree.structure(expected)
-    for x, y in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+def relative(found, expected):
+    """Both trees in float64, in units of each expected leaf's largest entry, to give to chex with an `atol`.
+
+    chex's own `rtol` is relative to each entry, which means nothing for an entry near 0. chex also takes two NaNs as
+    equal, so they are refused here.
+    """
+
+    chex.assert_trees_all_equal_structs(found, expected)
+
+    def scaled(x, y):
         x, y = np.asarray(x, np.float64), np.asarray(y, np.float64)
-        largest = np.abs(y[np.isfinite(y)]).max(initial=0)
-        np.testing.assert_allclose(x, y, rtol=0, atol=tolerance * largest, equal_nan=False)
+        assert not np.isnan(y).any()
+        return x / (np.abs(y[np.isfinite(y)]).max(initial=0) or np.finfo(np.float64).tiny)
+
+    return jax.tree.map(scaled, found, expected), jax.tree.map(scaled, expected, expected)
 
 
 def python(*args, cwd=ROOT, timeout=500, **env):

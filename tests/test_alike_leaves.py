@@ -3,6 +3,7 @@
 import contextlib
 import re
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,10 +13,10 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import adablock_optax as ab
-from adablock_optax import jobs
+from adablock_optax._src.execution import jobs
 from tests import reference
 from tests.family import make
-from tests.helpers import assert_trees_close, normal, run, step_errors
+from tests.helpers import normal, relative, run, step_errors
 from tests.test_sharding import COLLECTIVE, both_meshes
 
 
@@ -55,7 +56,9 @@ def test_masks_bounds_and_peaks_stay_with_their_leaves(name):
     with each_leaf_apart():
         expected, expected_state = run(tx, gradients)
         assert (shared, loops(tx, [g[0] for g in gradients])) == (1, 4)
-    assert_trees_close(([x[6:] for x in updates], state), ([x[6:] for x in expected], expected_state), 1e-3)
+    chex.assert_trees_all_close(
+        *relative(([x[6:] for x in updates], state), ([x[6:] for x in expected], expected_state)), rtol=0, atol=1e-3
+    )
 
 
 def test_a_leaf_with_no_gradient_is_passed_over():
@@ -64,7 +67,7 @@ def test_a_leaf_with_no_gradient_is_passed_over():
     found = tx.update(gradients, tx.init(params))
     assert found[0][1] is None
     with each_leaf_apart():
-        assert_trees_close(found, tx.update(gradients, tx.init(params)), 1e-2)
+        chex.assert_trees_all_close(*relative(found, tx.update(gradients, tx.init(params))), rtol=0, atol=1e-2)
 
 
 def test_two_clipping_stages_keep_the_loop():
@@ -102,7 +105,7 @@ def test_equal_shapes_keep_their_different_shardings(kind, context):
         assert not COLLECTIVE.search(update.lower(step, state).compile().as_text())
         assert loops(tx, step) == (2 if kind == AxisType.Explicit else 6)
     assert all(x.sharding.is_equivalent_to(own, 2) for x, own in zip(updates, shardings, strict=True))
-    assert_trees_close(updates, [x[-1] for x in run(tx, gradients)[0]], 1e-4)
+    chex.assert_trees_all_close(*relative(updates, [x[-1] for x in run(tx, gradients)[0]]), rtol=0, atol=1e-4)
 
 
 @pytest.mark.several_devices
@@ -115,4 +118,6 @@ def test_inside_shard_map():
 
     mesh, spec = jax.make_mesh((2,), ("x",), (AxisType.Auto,)), P(None, None, "x")
     found = jax.jit(jax.shard_map(local, mesh=mesh, in_specs=spec, out_specs=spec))(gradients)
-    assert_trees_close([np.asarray(x)[5:] for x in found], [x[5:] for x in run(tx, gradients)[0]], 1e-4)
+    chex.assert_trees_all_close(
+        *relative([np.asarray(x)[5:] for x in found], [x[5:] for x in run(tx, gradients)[0]]), rtol=0, atol=1e-4
+    )

@@ -1,5 +1,6 @@
 """`trace_axes` on real modules, and the optimizers that take its result."""
 
+import chex
 import equinox as eqx
 import flax.linen as nn
 import haiku as hk
@@ -15,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 import adablock_optax as ab
 from adablock_optax import Elementwise, Lookup, Matrix
 from tests import reference
-from tests.helpers import assert_trees_close, both_solvers, normal, run
+from tests.helpers import both_solvers, normal, relative, run
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 KEY, TOKENS, IMAGES = jax.random.key(0), np.zeros((2, 6), np.int32), np.zeros((2, 8, 8, 4), np.float32)
@@ -283,7 +284,7 @@ def traced(loss, gradients):
 def test_a_stacked_models_updates_equal_the_unstacked_models(optimizer):
     found, _ = run(optimizer(traced(stacked_loss, GRADIENTS)), GRADIENTS)
     expected, _ = run(optimizer(traced(unstacked_loss, unstacked(GRADIENTS))), unstacked(GRADIENTS))
-    assert_trees_close(unstacked(found), expected, 2e-3)
+    chex.assert_trees_all_close(*relative(unstacked(found), expected), rtol=0, atol=2e-3)
 
 
 @both_solvers
@@ -292,7 +293,9 @@ def test_traced_blocks_give_the_references_steps(solver):
     found, _ = run(ab.scale_by_adablock(partition=partition, solver=solver), GRADIENTS)
     for name, size, axis in [("w", 4, 2), ("g", 1, 0), ("head", 4, 0)]:
         blocks = reference.runs(GRADIENTS[name].shape[1:], size, axis)
-        assert_trees_close(found[name], reference.directions(GRADIENTS[name], blocks), 5e-3)
+        chex.assert_trees_all_close(
+            *relative(found[name], reference.directions(GRADIENTS[name], blocks)), rtol=0, atol=5e-3
+        )
 
 
 def test_adablock_muon_takes_blocks_and_matrices_from_axes_given_once():
@@ -302,7 +305,7 @@ def test_adablock_muon_takes_blocks_and_matrices_from_axes_given_once():
     injected = optax.inject_hyperparams(ab.adablock_muon, static_args="block_size")
     expected, _ = run(injected(0.1, partition=rules, muon_weight_dimension_numbers=numbers), GRADIENTS)
     for tx in (injected(0.1, block_size=4, axes=axes), injected(0.1, partition=ab.fan_in(4, axes=axes))):
-        assert_trees_close(run(tx, GRADIENTS)[0], expected)
+        chex.assert_trees_all_close(*relative(run(tx, GRADIENTS)[0], expected), rtol=0, atol=1e-5)
 
 
 def test_a_state_outlives_an_added_layer_but_not_an_amended_axis():

@@ -1,5 +1,6 @@
 """Each baseline against its formula, written out densely in float64."""
 
+import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,7 @@ from benchmarks.baselines.soap import scale_by_soap
 from benchmarks.baselines.tonga import scale_by_tonga
 from benchmarks.sketch_speed import SIZE, svd_form
 from tests import reference
-from tests.helpers import assert_trees_close, normal, run, step_errors
+from tests.helpers import normal, relative, run, step_errors
 
 MATRICES, VECTORS = normal(25, 4, 4), normal(25, 9)
 
@@ -90,7 +91,7 @@ def test_kfac_solves_the_damped_kronecker_product():
     found, _ = tx.update(gradients, tx.init(gradients), factors={"layer": (a, s)})
     flat = [np.append(tree["layer"]["kernel"], tree["layer"]["bias"]) for tree in (found, gradients)]
     natural = np.linalg.solve(np.kron(a, s) + 0.1 * np.eye(15), flat[1])
-    assert_trees_close(flat[0], 0.01 * natural / np.sqrt(natural @ flat[1]), 1e-3)
+    chex.assert_trees_all_close(*relative(flat[0], 0.01 * natural / np.sqrt(natural @ flat[1])), rtol=0, atol=1e-3)
 
 
 def test_kfac_factors_give_the_fisher_matrix_of_a_softmax_layer():
@@ -103,7 +104,9 @@ def test_kfac_factors_give_the_fisher_matrix_of_a_softmax_layer():
     variables = Model().init(key, image, method="logits")
     a, s = fisher_factors(Model(), variables, {"image": np.repeat(image, 20_000, 0)}, key)["factors"]["only"]
     p, x = np.asarray(jax.nn.softmax(Model().apply(variables, image, method="logits")[0])), np.append(image, 1)
-    assert_trees_close(np.kron(a, s), np.kron(np.outer(x, x), np.diag(p) - np.outer(p, p)), 0.03)
+    chex.assert_trees_all_close(
+        *relative(np.kron(a, s), np.kron(np.outer(x, x), np.diag(p) - np.outer(p, p))), rtol=0, atol=0.03
+    )
 
 
 @pytest.mark.parametrize("name", ["diagonal", "full"])

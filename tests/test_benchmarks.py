@@ -10,6 +10,7 @@ import math
 import shutil
 import threading
 
+import chex
 import numpy as np
 import optax
 import pytest
@@ -21,7 +22,7 @@ from benchmarks.harness import data, report
 from benchmarks.harness.study import LIBRARY, SEEDS, Study, search
 from benchmarks.harness.training import Contender, Setting, Task, Trainer
 from benchmarks.paper.terms import MLP
-from tests.helpers import ROOT, assert_trees_close, normal, python
+from tests.helpers import ROOT, normal, python, relative
 
 ADAM = Contender(lambda tuned: optax.adam(tuned.schedule, b2=tuned.knob), 1e-2, (0.99, 0.9))
 
@@ -92,7 +93,7 @@ def test_an_interrupted_run_goes_on_exactly(task, tmp_path, monkeypatch):
     monkeypatch.setattr(Task, "batches", interrupted)
     with pytest.raises(KeyboardInterrupt):
         trainer.run(setting, checkpoint, save_every=0)
-    assert_trees_close(trainer.run(setting, checkpoint), expected, 0)  # Four steps are left.
+    chex.assert_trees_all_equal(*relative(trainer.run(setting, checkpoint), expected))  # Four steps are left.
     assert not checkpoint.exists()
 
 
@@ -114,7 +115,7 @@ def test_a_race_is_recorded_and_never_run_twice(task, tmp_path, monkeypatch):
     assert race.compete(Study(tmp_path / "runs.jsonl", task, contenders), 40) == (target, entries)
 
 
-@pytest.mark.parametrize("changed", ["stages/moments.py", "solvers/native/csrc/algorithm/resolvents.h"])
+@pytest.mark.parametrize("changed", ["_src/stages/moments.py", "_src/solvers/native/csrc/algorithm/resolvents.h"])
 def test_a_change_to_the_library_repeats_its_runs_and_not_the_baselines(task, tmp_path, monkeypatch, changed):
     contenders = {"AdamW": ADAM, "AdaBlock": Contender(lambda tuned: ab.adablock(tuned.schedule), 0.01)}
 
@@ -204,7 +205,8 @@ def test_a_bad_libsvm_test_file_is_named(tmp_path, name, content, message):
 
 def test_the_manuals_tables_are_those_of_the_result_files(tmp_path):
     docs = shutil.copytree(ROOT / "docs", tmp_path / "docs", ignore=shutil.ignore_patterns("*.png"))
+    shutil.copy(ROOT / "README.md", tmp_path)
     python("-m", "benchmarks.redraw", "--results", report.RESULTS, "--docs", docs)
-    for page in docs.rglob("*.md"):
-        assert page.read_bytes() == (ROOT / "docs" / page.relative_to(docs)).read_bytes()
+    for page in tmp_path.rglob("*.md"):
+        assert page.read_bytes() == (ROOT / page.relative_to(tmp_path)).read_bytes()
     assert {x.name for x in docs.rglob("*.png")} == {x.name for x in (ROOT / "docs").rglob("*.png")}

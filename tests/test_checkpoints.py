@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 import adablock_optax as ab
 from tests import reference, released
 from tests.family import OPTIONS, every_optimizer, make, take_steps, tree
-from tests.helpers import assert_trees_close, normal, run, step_errors
+from tests.helpers import normal, relative, run, step_errors
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -35,8 +36,8 @@ def through_orbax(state, template, folder):
 def test_resumes_bit_for_bit(name, through, tmp_path):
     params, state = take_steps(make(name), tree(), [1, 2])
     restored = through(state, make(name).init(params), tmp_path)
-    assert_trees_close(
-        take_steps(make(name), params, [3, 4], restored), take_steps(make(name), params, [3, 4], state), 0
+    chex.assert_trees_all_equal(
+        *relative(take_steps(make(name), params, [3, 4], restored), take_steps(make(name), params, [3, 4], state))
     )
 
 
@@ -56,8 +57,10 @@ def test_resumes_on_another_solver_and_device_count(first, second, tmp_path):
     restored = through_orbax(state, template(after, 2), tmp_path)
     assert len(restored[0].nu.devices()) == 2
     found, _ = jax.jit(after.update)(placed(gradients[8], 2), restored)
-    assert_trees_close(
-        found, -0.1 * reference.directions(gradients, reference.runs((8, 8), 4, 0), amsgrad=True)[8], 1e-3
+    chex.assert_trees_all_close(
+        *relative(found, -0.1 * reference.directions(gradients, reference.runs((8, 8), 4, 0), amsgrad=True)[8]),
+        rtol=0,
+        atol=1e-3,
     )
 
 
@@ -113,7 +116,7 @@ SKETCH_FIXTURES = {
 def resumed(name, tx):
     saved = serialization.msgpack_restore((FIXTURES / "v1" / f"{name}.msgpack").read_bytes())
     state = serialization.from_state_dict(tx.init(saved["gradients"][0]), saved["state"])
-    assert_trees_close(serialization.to_state_dict(state), saved["state"], 0)
+    chex.assert_trees_all_equal(*relative(serialization.to_state_dict(state), saved["state"]))
     return saved["gradients"], run(tx, saved["gradients"][12:], state)[0]
 
 
@@ -139,12 +142,12 @@ def test_version_1_state_of_a_whole_model_takes_the_steps_that_it_would_have(nam
     tx = released.optimizer(name)
     fresh = tx.init(released.LEAVES)
     state = serialization.from_state_dict(fresh, saved["state"])
-    assert_trees_close(serialization.to_state_dict(state), saved["state"], 0)
+    chex.assert_trees_all_equal(*relative(serialization.to_state_dict(state), saved["state"]))
     assert jax.tree.map(jax.typeof, state) == jax.tree.map(jax.typeof, fresh)
 
     _, updates = released.take_steps(tx, state, gradients["after"])
-    assert_trees_close(updates.pop("half"), saved["updates"].pop("half"), 2**-7)
-    assert_trees_close(updates, saved["updates"], 1e-4)
+    chex.assert_trees_all_close(*relative(updates.pop("half"), saved["updates"].pop("half")), rtol=0, atol=2**-7)
+    chex.assert_trees_all_close(*relative(updates, saved["updates"]), rtol=0, atol=1e-4)
 
 
 def test_the_default_partition_is_part_of_the_format():

@@ -2,6 +2,7 @@
 
 import inspect
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +12,7 @@ from jax.flatten_util import ravel_pytree
 
 import adablock_optax as ab
 from tests.family import OPTIONS, every_optimizer, every_path, make, take_steps, tree
-from tests.helpers import assert_trees_close, minimize, normal
+from tests.helpers import minimize, normal, relative
 
 STEPS = range(1, 4)
 
@@ -42,16 +43,19 @@ def test_converges_on_a_parabola_and_on_rosenbrock(name):
     summing = "fd" in name or name in ("block_adagrad", "block_adafom")
     rate = 0.5 if summing else optax.cosine_decay_schedule(0.02 if name == "block_rmsprop" else 0.1, 5000)
     start = {"valley": jnp.zeros((2, 1)), "bowl": jnp.array([[-1.0], [3.0]])}
-    assert_trees_close(minimize(make(name, None, rate), loss, start, 5000), optax.tree.ones_like(start), 0.02)
+    chex.assert_trees_all_close(
+        *relative(minimize(make(name, None, rate), loss, start, 5000), optax.tree.ones_like(start)), rtol=0, atol=0.02
+    )
 
 
 @every_optimizer
 def test_jit_compiles_once_donates_and_ignores_unknown_keywords(name):
-    tx, traces = make(name), []
+    tx = make(name)
+    chex.clear_trace_counter()
 
     @jax.jit(donate_argnums=(0, 1))
+    @chex.assert_max_traces(n=1)
     def step(params, state, gradients):
-        traces.append(None)
         updates, state = tx.update(gradients, state, params, value=1.0, unheard_of="x")
         return optax.apply_updates(params, updates), state
 
@@ -60,8 +64,7 @@ def test_jit_compiles_once_donates_and_ignores_unknown_keywords(name):
         state = tx.init(params)
         for seed in STEPS:
             params, state = step(params, state, tree(seed))
-        assert_trees_close(params, take_steps(tx, tree(), STEPS)[0], 1e-3)
-    assert len(traces) == 1
+        chex.assert_trees_all_close(*relative(params, take_steps(tx, tree(), STEPS)[0]), rtol=0, atol=1e-3)
 
 
 @every_optimizer
@@ -92,7 +95,11 @@ def test_float32_stays_float32_when_x64_is_on(name, x64):
 @every_optimizer
 def test_a_constant_schedule_equals_a_float(name):
     expected, _ = take_steps(make(name), tree(), STEPS)
-    assert_trees_close(take_steps(make(name, None, optax.constant_schedule(0.1)), tree(), STEPS)[0], expected)
+    chex.assert_trees_all_close(
+        *relative(take_steps(make(name, None, optax.constant_schedule(0.1)), tree(), STEPS)[0], expected),
+        rtol=0,
+        atol=1e-5,
+    )
 
 
 @every_optimizer
@@ -109,16 +116,24 @@ def test_masked_and_partition(name):
     alone = {"num_layers": 2} if name.startswith("rada") else {}  # With the bias hidden, the kernel is always drawn.
     expected, _ = take_steps(make(name, **alone), tree(), STEPS)
     masked = optax.masked(make(name), {"kernel": True, "bias": False})
-    assert_trees_close(take_steps(masked, tree(), STEPS)[0]["kernel"], expected["kernel"])
+    chex.assert_trees_all_close(
+        *relative(take_steps(masked, tree(), STEPS)[0]["kernel"], expected["kernel"]), rtol=0, atol=1e-5
+    )
     split = optax.partition({"ours": make(name), "frozen": optax.set_to_zero()}, {"kernel": "ours", "bias": "frozen"})
-    assert_trees_close(take_steps(split, tree(), STEPS)[0], {"kernel": expected["kernel"], "bias": tree()["bias"]})
+    chex.assert_trees_all_close(
+        *relative(take_steps(split, tree(), STEPS)[0], {"kernel": expected["kernel"], "bias": tree()["bias"]}),
+        rtol=0,
+        atol=1e-5,
+    )
 
 
 @every_optimizer
 def test_flatten(name):
     tx = make(name) if "fd" in name else make(name, partition=ab.Blocks(9, 0))
     expected, _ = take_steps(tx, ravel_pytree(tree())[0], STEPS, like=lambda seed: ravel_pytree(tree(seed))[0])
-    assert_trees_close(ravel_pytree(take_steps(optax.flatten(tx), tree(), STEPS)[0])[0], expected)
+    chex.assert_trees_all_close(
+        *relative(ravel_pytree(take_steps(optax.flatten(tx), tree(), STEPS)[0])[0], expected), rtol=0, atol=1e-5
+    )
 
 
 @every_optimizer
@@ -132,7 +147,7 @@ def test_multi_steps_inside_apply_if_finite_inside_scan(name):
         return (optax.apply_updates(carry[0], updates), state), None
 
     (found, _), _ = jax.lax.scan(step, (tree(), tx.init(tree())), gradients)
-    assert_trees_close(found, take_steps(make(name), tree(), [1, 2])[0], 1e-3)
+    chex.assert_trees_all_close(*relative(found, take_steps(make(name), tree(), [1, 2])[0]), rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize("name", [name for name in OPTIONS if not name.startswith("scale_by")])
@@ -141,7 +156,11 @@ def test_inject_hyperparams(name):
     tx = optax.inject_hyperparams(getattr(ab, name), **static)(learning_rate=0.0, **OPTIONS[name])
     state = optax.tree.set(tx.init(tree()), learning_rate=jnp.float32(0.1))
     jitted = optax.GradientTransformation(tx.init, jax.jit(tx.update))
-    assert_trees_close(take_steps(jitted, tree(), STEPS, state)[0], take_steps(make(name), tree(), STEPS)[0], 1e-3)
+    chex.assert_trees_all_close(
+        *relative(take_steps(jitted, tree(), STEPS, state)[0], take_steps(make(name), tree(), STEPS)[0]),
+        rtol=0,
+        atol=1e-3,
+    )
 
 
 @pytest.mark.parametrize(
@@ -164,7 +183,9 @@ def test_injection_with_bfloat16_parameters_needs_hyperparam_dtype():
     with pytest.raises(ValueError, match="hyperparam_dtype"):  # 0.999 rounds to 1.
         optax.inject_hyperparams(ab.adablock)(0.1).init(params)
     tx = optax.inject_hyperparams(ab.adablock, hyperparam_dtype=jnp.float32)(0.1)
-    assert_trees_close(*(t.update(params, t.init(params))[0] for t in (tx, ab.adablock(0.1))), 1e-2)
+    chex.assert_trees_all_close(
+        *relative(*(t.update(params, t.init(params))[0] for t in (tx, ab.adablock(0.1)))), rtol=0, atol=1e-2
+    )
 
 
 @every_optimizer
@@ -182,7 +203,9 @@ def test_vmap_over_learning_rates(name, solver):
         return minimize(make(name, solver, rate), lambda x: jnp.sum(jnp.cos(x * normal(8, 3))), tree()["kernel"], 3)
 
     rates = jnp.array([0.01, 0.1])
-    assert_trees_close(jax.jit(jax.vmap(train))(rates), jax.lax.map(train, rates), 2e-3)
+    chex.assert_trees_all_close(
+        *relative(jax.jit(jax.vmap(train))(rates), jax.lax.map(train, rates)), rtol=0, atol=2e-3
+    )
 
 
 def weighted_steps(tx, gradients):
@@ -228,4 +251,4 @@ def test_grad_through_the_native_solver_is_the_float64_one():
     slope = jax.grad(lambda g: weighted_steps(make("adablock", "auto", eps=0.1), g))
     found = slope(gradients)
     with jax.enable_x64():
-        assert_trees_close(found, slope(gradients.astype(float)), 2e-2)
+        chex.assert_trees_all_close(*relative(found, slope(gradients.astype(float))), rtol=0, atol=2e-2)

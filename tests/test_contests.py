@@ -2,6 +2,7 @@
 
 import math
 
+import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -23,7 +24,7 @@ from benchmarks.niches import field
 from benchmarks.tasks import gan, lora, modern, physics, splats
 from benchmarks.tasks.fast_lenet import FastLeNet
 from benchmarks.tasks.lenet import LeNet
-from tests.helpers import assert_trees_close, normal
+from tests.helpers import normal, relative
 
 
 def tiny_language_task():
@@ -96,7 +97,7 @@ def test_the_transformer_sees_no_later_token():
 def test_rotary_scores_depend_only_on_the_distance():
     query, key = (modern.rotate(np.broadcast_to(normal(8, seed=seed), (6, 8))) for seed in (0, 1))
     scores = query @ key.T
-    assert_trees_close(scores[1:, 1:], scores[:-1, :-1])
+    chex.assert_trees_all_close(*relative(scores[1:, 1:], scores[:-1, :-1]), rtol=0, atol=1e-5)
     assert np.ptp(scores[0]) > 0.1
 
 
@@ -138,7 +139,7 @@ def test_the_residuals_of_a_polynomial():
     found = {name: own.residual(lambda p: p[:, 0] ** 3 * p[:, 1], points) for name, own in physics.EQUATIONS.items()}
     source = 5 * np.pi**2 * physics.EQUATIONS["poisson"].solution(points.astype(float))
     expected = {"poisson": -6 * x * y - source, "burgers": 2 * x**3 + 3 * x**5 * y**2 - 0.6 / np.pi * x * y}
-    assert_trees_close(found, expected)
+    chex.assert_trees_all_close(*relative(found, expected), rtol=0, atol=1e-5)
 
 
 def test_splats_are_gaussians():
@@ -200,7 +201,7 @@ def test_lbfgs_finds_a_least_squares_fit_through_the_trainer():
     trainer = Trainer(Task(Line(), split, split, split, 16), field.physics(full_batch=True)["L-BFGS"])
     variables, _ = trainer.run(Setting(1.0, Knobs(), 30, 0), None)
     expected = np.linalg.lstsq(split["x"].astype(float), split["y"])[0]
-    assert_trees_close(variables["params"]["Dense_0"]["kernel"], expected, 1e-2)
+    chex.assert_trees_all_close(*relative(variables["params"]["Dense_0"]["kernel"], expected), rtol=0, atol=1e-2)
 
 
 def test_the_frechet_distance_against_a_matrix_root():
@@ -216,8 +217,12 @@ def test_the_fast_lenet_is_lenet():
     images, plain, fast = normal(3, 28, 28, 1), LeNet(widths=(3, 4, 5)), FastLeNet(widths=(3, 4, 5))
     shapes = jax.eval_shape(lambda: plain.init(jax.random.key(0), images, method="logits"))
     variables = jax.tree.map(lambda like: normal(*like.shape), shapes)
-    assert_trees_close(
-        *(jax.jit(own.apply, static_argnames="method")(variables, images, method="logits") for own in (fast, plain))
+    chex.assert_trees_all_close(
+        *relative(
+            *(jax.jit(own.apply, static_argnames="method")(variables, images, method="logits") for own in (fast, plain))
+        ),
+        rtol=0,
+        atol=1e-5,
     )
 
 

@@ -17,8 +17,8 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import adablock_optax as ab
-from adablock_optax.solvers import dispatch, platforms
-from adablock_optax.solvers.native import cuda, library, toolchain, trial
+from adablock_optax._src.solvers import dispatch, platforms
+from adablock_optax._src.solvers.native import cuda, library, toolchain, trial
 from tests import reference
 from tests.helpers import NATIVE, normal, run, step_errors
 from tests.test_sharding import COLLECTIVE, both_meshes, sharded_run

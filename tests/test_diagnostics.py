@@ -1,5 +1,6 @@
 """`diagnostics` and `from_adam`."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 import adablock_optax as ab
 from tests import reference
 from tests.family import every_optimizer, make, take_steps, tree
-from tests.helpers import assert_trees_close, normal, run, step_errors
+from tests.helpers import normal, relative, run, step_errors
 
 
 def correlated(steps, seed=0):
@@ -93,8 +94,12 @@ def test_from_adam_keeps_the_corrected_moments_and_the_schedules_place(steps):
     moments, count = state[0], min(steps, 10)
     assert (moments.count, state[-1].count) == (count, steps)
     assert not moments.nu["w"][..., 1:].any()
-    assert_trees_close(moments.nu["w"][..., 0] * (1 - 0.999**steps), old[0].nu["w"] * (1 - 0.999**count), 1e-4)
-    assert_trees_close(moments.mu["w"] * (1 - 0.9**steps), old[0].mu["w"] * (1 - 0.9**count))
+    chex.assert_trees_all_close(
+        *relative(moments.nu["w"][..., 0] * (1 - 0.999**steps), old[0].nu["w"] * (1 - 0.999**count)), rtol=0, atol=1e-4
+    )
+    chex.assert_trees_all_close(
+        *relative(moments.mu["w"] * (1 - 0.9**steps), old[0].mu["w"] * (1 - 0.9**count)), rtol=0, atol=1e-5
+    )
 
 
 @pytest.mark.parametrize("shared", [0, 3], ids=["independent", "correlated"])
@@ -122,7 +127,7 @@ def test_from_adam_carries_wrappers_and_starts_clipping_at_the_same_step():
     adam, ours = wrapped(optax.adamw), wrapped(ab.adablock_clip, base_learning_rate=0.1, eps=1e-3)
     params, old = take_steps(optax.GradientTransformation(adam.init, jax.jit(adam.update)), tree(), range(25))
     state = ab.from_adam(old, ours.init(params))
-    assert_trees_close((state.mini_step, state.acc_grads), (old.mini_step, old.acc_grads), 0)
+    chex.assert_trees_all_equal(*relative((state.mini_step, state.acc_grads), (old.mini_step, old.acc_grads)))
     injected = ours.update(tree(), state, params)[1].inner_opt_state.inner_state[1]
     assert injected.hyperparams["learning_rate"] == pytest.approx(0.1 / 13)
     assert injected.hyperparams["eps"] == pytest.approx(1e-3)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import adablock_optax as ab
-from adablock_optax.solvers import dispatch
+from adablock_optax._src.solvers import dispatch
 from tests.family import make, tree
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 import adablock_optax as ab
 from tests import reference, released
 from tests.family import OPTIONS, make, take_steps, tree
-from tests.helpers import assert_trees_close, both_solvers, normal, run, step_errors
+from tests.helpers import both_solvers, normal, relative, run, step_errors
 from tests.test_checkpoints import FIXTURES, through_flax, through_orbax
 from tests.test_sharding import both_meshes, sharded_run
 
@@ -57,7 +58,7 @@ def test_a_step_follows_the_documented_format(layout, bits, solver):
         np.testing.assert_allclose(new_nu, variances, rtol=1e-5)
         differences += list(np.abs(new_codes.astype(int) - expected).ravel())
         step, _ = reference.solve(reference.decode(new_nu, new_codes) / (1 - 0.95**40), mu / (1 - 0.9**40))
-        assert_trees_close(np.ravel(update)[block], step, 1e-3)
+        chex.assert_trees_all_close(*relative(np.ravel(update)[block], step), rtol=0, atol=1e-3)
     assert max(differences) <= 1  # At a boundary, float32 may round the other way.
     assert np.mean(differences) < 0.01
 
@@ -89,7 +90,9 @@ def test_every_average_takes_nu_bits_and_the_default_injects_nothing():
     for name in OPTIONS.keys() - without:
         assert optax.tree.get(jax.eval_shape(make(name, nu_bits=8).init, tree()), "codes")["kernel"].dtype == np.int8
     assert "nu_bits" not in optax.inject_hyperparams(ab.adablockw)(0.1).init(tree()).hyperparams
-    assert_trees_close(*(take_steps(make("adablock", nu_bits=bits), tree(), [1]) for bits in (None, 32)), 0)
+    chex.assert_trees_all_equal(
+        *relative(*(take_steps(make("adablock", nu_bits=bits), tree(), [1]) for bits in (None, 32)))
+    )
 
 
 @pytest.mark.parametrize(("size", "bits", "expected"), [(16, 8, 16), (32, 8, 24), (16, 16, 24), (9, 8, 12), (1, 8, 9)])
@@ -205,7 +208,7 @@ def test_a_solver_of_ones_own_is_given_floats():
     gradients = correlated(20, 4)
     found, _ = run(ab.scale_by_adablock(partition=ab.Full(), solver=SecondSlot(), nu_bits=16), gradients)
     whole = reference.second_moments(gradients)
-    assert_trees_close(found[-1] * (1 - 0.9**20), reference.pack(whole, 2)[:, 1], 1e-3)
+    chex.assert_trees_all_close(*relative(found[-1] * (1 - 0.9**20), reference.pack(whole, 2)[:, 1]), rtol=0, atol=1e-3)
 
 
 def test_diagnostics_and_from_adam():
@@ -217,7 +220,7 @@ def test_diagnostics_and_from_adam():
         steps, state = run(tx, gradients, ab.from_adam(adam, tx.init(jax.tree.map(lambda x: x[0], gradients))))
         reports.append(jax.tree.map(float, ab.diagnostics(state)))
         updates.append(steps)
-    assert_trees_close(*updates, 2e-3)
+    chex.assert_trees_all_close(*relative(*updates), rtol=0, atol=2e-3)
     assert reports[0] == pytest.approx(reports[1], rel=5e-3, abs=1e-3)
 
 
@@ -272,5 +275,7 @@ def test_a_released_state_in_codes_takes_the_steps_that_it_would_have(bits, solv
 
     gradients = released.load(FIXTURES / "v1" / "model" / "gradients.msgpack")
     _, updates = released.take_steps(tx, state, gradients["after"])
-    assert_trees_close(updates.pop("half"), saved["updates"].pop("half"), 2**-7)
-    assert_trees_close(updates, saved["updates"], {8: 1e-2, 16: 1e-3}[bits])  # A code may round the other way.
+    chex.assert_trees_all_close(*relative(updates.pop("half"), saved["updates"].pop("half")), rtol=0, atol=2**-7)
+    chex.assert_trees_all_close(
+        *relative(updates, saved["updates"]), rtol=0, atol={8: 1e-2, 16: 1e-3}[bits]
+    )  # A code may round the other way.

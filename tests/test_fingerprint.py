@@ -2,6 +2,7 @@
 
 import zlib
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +15,7 @@ from jax.flatten_util import ravel_pytree
 import adablock_optax as ab
 from tests import released
 from tests.family import every_optimizer, make, take_steps, tree
-from tests.helpers import assert_trees_close, normal
+from tests.helpers import normal, relative
 from tests.test_checkpoints import FIXTURES
 
 
@@ -32,10 +33,12 @@ def test_a_state_that_was_zeroed_ravelled_or_averaged(name):
     tx = make(name)
     params, state = take_steps(tx, tree(), range(1, 9))
     update, zeroed = jax.jit(tx.update), jax.tree.map(jnp.zeros_like, state)
-    assert_trees_close(update(tree(9), zeroed, params), update(tree(9), tx.init(params), params), 0)
-    assert_trees_close(update(tree(9), through_a_vector(state), params), update(tree(9), state, params), 0)
+    chex.assert_trees_all_equal(*relative(update(tree(9), zeroed, params), update(tree(9), tx.init(params), params)))
+    chex.assert_trees_all_equal(
+        *relative(update(tree(9), through_a_vector(state), params), update(tree(9), state, params))
+    )
     found = tx.update(tree(9), averaged_over_three_replicas(state), params)[0]
-    assert_trees_close(found, update(tree(9), state, params)[0], 1e-3)
+    chex.assert_trees_all_close(*relative(found, update(tree(9), state, params)[0]), rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -65,14 +68,16 @@ def test_a_layer_added_by_a_partial_restore(before, after, tmp_path):
     for update in (new.update, jax.jit(new.update)):
         updates, next_state = update(larger, restored)
         assert np.isfinite(updates.pop("added")).all()
-        assert_trees_close(updates, old.update(model(9), state)[0], 1e-2)
+        chex.assert_trees_all_close(*relative(updates, old.update(model(9), state)[0]), rtol=0, atol=1e-2)
         assert next_state[0].fingerprint == new.init(larger)[0].fingerprint
 
 
 def test_the_same_blocks_may_be_asked_for_in_another_way():
     params, state = take_steps(ab.adablock(0.1, block_size=4), tree(), [1])
     spelled_out = ab.adablock(0.1, partition={"kernel": ab.Blocks(4, 0), "bias": ab.Diagonal()})
-    assert_trees_close(*(take_steps(tx, params, [2], state)[0] for tx in (spelled_out, make("adablock"))), 0)
+    chex.assert_trees_all_equal(
+        *relative(*(take_steps(tx, params, [2], state)[0] for tx in (spelled_out, make("adablock"))))
+    )
 
 
 class Sized(ab.Chooser):

@@ -1,5 +1,6 @@
 """Linen, nnx and Equinox."""
 
+import chex
 import equinox as eqx
 import flax.linen as nn
 import jax
@@ -14,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 import adablock_optax as ab
 from tests import family
 from tests.family import take_steps
-from tests.helpers import assert_trees_close, normal
+from tests.helpers import normal, relative
 
 pytestmark = pytest.mark.several_devices
 X, Y = normal(16, 8), normal(16, 4, seed=1)
@@ -57,7 +58,7 @@ def test_linen_train_state(name, boxed, mesh):
     if boxed:
         state = jax.jit(lambda s: s, out_shardings=nn.get_sharding(state, jax.sharding.get_mesh()))(state)
     state = step(step(step(state)))
-    assert_trees_close(nn.unbox(state.params), expected, 1e-3)
+    chex.assert_trees_all_close(*relative(nn.unbox(state.params), expected), rtol=0, atol=1e-3)
     if boxed:
         assert all(x.sharding.spec[:2] == P(None, "model")[:] for x in jax.tree.leaves(state.opt_state) if x.ndim == 3)
 
@@ -74,7 +75,9 @@ def test_nnx_optimizer(name, boxed, mesh):
     step = nnx.jit(lambda model, optimizer: optimizer.update(model, nnx.grad(lambda m: error(m(X)))(model)) and None)
     for _ in range(3):
         step(model, optimizer)
-    assert_trees_close({"kernel": model.kernel[...], "bias": model.bias[...]}, expected, 1e-3)
+    chex.assert_trees_all_close(
+        *relative({"kernel": model.kernel[...], "bias": model.bias[...]}, expected), rtol=0, atol=1e-3
+    )
     report = ab.diagnostics(optimizer.opt_state, block_size=4)
     assert report["kernel/escaped_share"] == 0 if "fd" in name else report["kernel/log_det_gap"] > 0
     if boxed:
@@ -110,4 +113,6 @@ def test_equinox(name):
         return eqx.apply_updates(model, updates), state
 
     model, _ = step(*step(*step(model, tx.init(eqx.filter(model, eqx.is_inexact_array)))))
-    assert_trees_close({"kernel": model.layers[0].weight.T, "bias": model.layers[0].bias}, expected, 1e-3)
+    chex.assert_trees_all_close(
+        *relative({"kernel": model.layers[0].weight.T, "bias": model.layers[0].bias}, expected), rtol=0, atol=1e-3
+    )

@@ -1,5 +1,6 @@
 """Raw features, spikes, rounded checkpoints and long sums: what Adam survives."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 import adablock_optax as ab
 from tests import reference
 from tests.family import every_optimizer, make, take_steps, tree
-from tests.helpers import assert_trees_close, both_solvers, normal, run, step_errors
+from tests.helpers import both_solvers, normal, relative, run, step_errors
 
 SCALES = np.array([1e4, 1, 1, 0.3, 1e-3, 1, 0, 30], "f")[:, None]
 
@@ -145,7 +146,7 @@ def test_a_state_left_in_bfloat16_is_widened(name):
     params, state = take_steps(make(name), tree(), [1, 2])
     found, expected = (take_steps(make(name), params, [3], rounded(state, back)) for back in ("bfloat16", "float32"))
     assert jax.tree.map(jax.typeof, found) == jax.tree.map(jax.typeof, expected)
-    assert_trees_close(found, expected, 0)
+    chex.assert_trees_all_equal(*relative(found, expected))
 
 
 @pytest.mark.parametrize(("steps", "tolerance"), [(10**5, 0.02), (10**6, 0.7)])

@@ -1,12 +1,13 @@
 """Wheels, with and without a compiler, and the demo outside the checkout."""
 
+import runpy
 import shlex
 import shutil
 import zipfile
 
 import pytest
 
-from adablock_optax.solvers.native import toolchain
+from adablock_optax._src.solvers.native import toolchain
 from tests.helpers import ROOT, python
 
 STEP = """
@@ -79,7 +80,7 @@ def test_with_no_compiler_auto_warns_once_and_native_says_how_to_build(tmp_path)
 def test_the_build_command_keeps_the_old_library_if_the_new_one_does_not_load(site, tmp_path, source, message):
     (tmp_path / "wrong.cc").write_text(source)
     (tmp_path / "compiler.sh").write_text('for output; do :; done; c++ -shared -fPIC wrong.cc -o "$output"')
-    library = site / "adablock_optax" / "solvers" / "native" / "libadablock-cpu.so"
+    library = site / "adablock_optax" / "_src" / "solvers" / "native" / "libadablock-cpu.so"
     before = library.read_bytes()
     with pytest.raises(AssertionError, match=message) as failure:
         python("-m", "adablock_optax.build", cwd=tmp_path, PYTHONPATH=str(site), CXX="sh compiler.sh", NVCC="none")
@@ -98,3 +99,13 @@ def test_the_cuda_extras_compiler_is_found(tmp_path, monkeypatch):
     assert toolchain.compiler("cuda") == [str(nvcc)]
     monkeypatch.setenv("NVCC", "my-nvcc -w")
     assert toolchain.compiler("cuda") == ["my-nvcc", "-w"]
+
+
+def test_a_release_refuses_a_missing_compiler_and_a_wheel_that_lacks_a_library(site, monkeypatch):
+    release = runpy.run_path(str(ROOT / "tools" / "release.py"))
+    (wheel,) = (site.parent / "source" / "dist").glob("*.whl")
+    with pytest.raises(SystemExit, match="lacks the cuda library"):
+        release["check_libraries"](wheel)
+    monkeypatch.setenv("NVCC", "absent")
+    with pytest.raises(SystemExit, match="needs absent"):
+        release["check_tools"]()

@@ -1,5 +1,6 @@
 """`migrate`, `to_adam`, and what `from_adam` says of Muon."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 import adablock_optax as ab
 from tests import reference
 from tests.family import take_steps, tree
-from tests.helpers import assert_trees_close, normal, run, step_errors
+from tests.helpers import normal, relative, run, step_errors
 from tests.test_encoding import correlated
 from tests.test_sharding import assert_sharded_like, both_meshes
 
@@ -71,12 +72,14 @@ def test_every_entry_that_both_partitions_hold_is_kept(old, new, old_bits, new_b
         own = expected[np.ix_(block, block)]
         if new_bits == 32:
             found = np.reshape(moments.nu, (len(expected), -1))[block]
-            assert_trees_close(found, reference.pack(own, found.shape[1]), tolerance)
+            chex.assert_trees_all_close(*relative(found, reference.pack(own, found.shape[1])), rtol=0, atol=tolerance)
         else:
             codes = np.reshape(moments.codes, (len(expected), -1))[block]
-            assert_trees_close(reference.decode(np.ravel(moments.nu)[block], codes), own, tolerance)
-    assert_trees_close(
-        (moments.count, moments.mu, moments.nu_scale), (state[0].count, state[0].mu, state[0].nu_scale), 0
+            chex.assert_trees_all_close(
+                *relative(reference.decode(np.ravel(moments.nu)[block], codes), own), rtol=0, atol=tolerance
+            )
+    chex.assert_trees_all_equal(
+        *relative((moments.count, moments.mu, moments.nu_scale), (state[0].count, state[0].mu, state[0].nu_scale))
     )
 
 
@@ -88,7 +91,7 @@ def test_from_16_to_8_the_run_goes_on_as_if_it_had_always_had_8():
 
 @pytest.mark.parametrize("bits", [8, 32])
 def test_with_nothing_to_change_no_bit_changes(bits):
-    assert_trees_close(*switched(correlated(20, *SHAPE), "16", "16", bits, bits, ab.block_amsgrad), 0)
+    chex.assert_trees_all_equal(*relative(*switched(correlated(20, *SHAPE), "16", "16", bits, bits, ab.block_amsgrad)))
 
 
 @pytest.mark.parametrize(
@@ -136,7 +139,7 @@ def test_layers_added_and_removed(scale, measured):
     later = layers(40, a=1, b=scale)
     first = jax.tree.map(lambda x: x[0], later)
     found, _ = run(tx, later, ab.migrate(state, tx.init(first), gradients=first if measured else None))
-    assert_trees_close(found["a"], run(tx, layers(40, a=1, c=1), state)[0]["a"], 1e-4)
+    chex.assert_trees_all_close(*relative(found["a"], run(tx, layers(40, a=1, c=1), state)[0]["a"]), rtol=0, atol=1e-4)
     for name, steps in found["b"].items():
         assert np.sqrt(np.mean(steps[20:] ** 2) / np.mean(found["a"][name] ** 2)) == pytest.approx(1, abs=0.3)
 
@@ -172,7 +175,7 @@ def test_a_sharded_state_stays_sharded(kind):
         state = jax.tree.map(lambda x: jax.device_put(x, spec if x.ndim else P()), state)
         found = ab.migrate(state, after.init(jax.device_put(gradients[0], spec)), old=old, new=new)
     assert_sharded_like(found, mesh, spec)
-    assert_trees_close(found, expected, 1e-4)
+    chex.assert_trees_all_close(*relative(found, expected), rtol=0, atol=1e-4)
 
 
 def test_the_wrong_partition_gives_nan_under_jit():
@@ -210,7 +213,7 @@ def test_to_adam_gives_the_state_that_adam_would_have_had(factory, bits):
     schedule, gradients = optax.cosine_decay_schedule(0.1, 100), {"kernel": normal(31, 8, 3), "bias": normal(31, 3)}
     adam, ours = wrapped(optax.adamw(schedule)), wrapped(factory(schedule, nu_bits=bits))
     found, expected = ab.to_adam(jax.device_get(run(ours, gradients)[1]), adam.init(tree())), run(adam, gradients)[1]
-    assert_trees_close(found, expected, 1e-6)
+    chex.assert_trees_all_close(*relative(found, expected), rtol=0, atol=1e-6)
     assert jax.tree.map(jax.typeof, found) == jax.tree.map(jax.typeof, expected)
 
 
@@ -222,12 +225,12 @@ def test_to_adam_undoes_from_adam(history):
     there = ab.from_adam(state, ours.init(gradients[0]), history=history)
     back = jax.jit(ab.to_adam)(there, adam.init(gradients[0]))
     if history > 50:
-        assert_trees_close(back, state, 1e-6)
+        chex.assert_trees_all_close(*relative(back, state), rtol=0, atol=1e-6)
     corrected = [
         (own[1].count, own[0].mu / (1 - 0.9 ** own[0].count), own[0].nu / (1 - 0.999 ** own[0].count))
         for own in (back, state)
     ]
-    assert_trees_close(*corrected, 1e-4)
+    chex.assert_trees_all_close(*relative(*corrected), rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize(

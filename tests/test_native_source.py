@@ -10,7 +10,7 @@ import cpuinfo
 import numpy as np
 import pytest
 
-from adablock_optax.solvers.native import toolchain
+from adablock_optax._src.solvers.native import toolchain
 from tests import reference
 from tests.helpers import NATIVE
 

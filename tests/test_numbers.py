@@ -1,12 +1,13 @@
 """Steps stay bounded on hard gradients."""
 
+import chex
 import numpy as np
 import optax
 import pytest
 
 import adablock_optax as ab
 from tests import reference
-from tests.helpers import assert_trees_close, both_solvers, normal, run, step_errors
+from tests.helpers import both_solvers, normal, relative, run, step_errors
 
 SIZE = 16
 methods = pytest.mark.parametrize(
@@ -42,7 +43,7 @@ def test_singular_spiky_and_extreme_gradients(method, eps):
     assert longest(updates).max() < 2
     assert not updates[..., 3].any()
     for column in range(6 if eps == 0 else 8, 12):  # Steps do not depend on the scale.
-        assert_trees_close(updates[40:, :, column], updates[40:, :, 8], 2e-3)
+        chex.assert_trees_all_close(*relative(updates[40:, :, column], updates[40:, :, 8]), rtol=0, atol=2e-3)
 
 
 @methods

@@ -1,5 +1,6 @@
 """`orthogonalize`, `add_slow_momentum`, and `adablock_muon`, which chains them."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +12,7 @@ from optax.contrib import MuonDimensionNumbers
 import adablock_optax as ab
 from tests import reference, released
 from tests.family import make, take_steps, tree
-from tests.helpers import ROOT, assert_trees_close, both_solvers, normal, run, step_errors
+from tests.helpers import ROOT, both_solvers, normal, relative, run, step_errors
 
 
 def newton_schulz(matrix):
@@ -56,7 +57,7 @@ def test_after_a_momentum_it_is_optaxs_muon():
     gradients = normal(5, 6, 10)
     ours = optax.chain(optax.trace(0.9), ab.orthogonalize(consistent_rms=0.3), optax.scale(-1))
     theirs = optax.contrib.muon(1.0, beta=0.9, nesterov=False, consistent_rms=0.3)
-    assert_trees_close(run(ours, gradients)[0], run(theirs, gradients)[0], 1e-4)
+    chex.assert_trees_all_close(*relative(run(ours, gradients)[0], run(theirs, gradients)[0]), rtol=0, atol=1e-4)
 
 
 def test_exact_rms_scales_each_layer_of_a_stack_apart():
@@ -67,15 +68,15 @@ def test_exact_rms_scales_each_layer_of_a_stack_apart():
     found, _ = ab.orthogonalize(axes=axes, exact_rms=True).update(updates, optax.EmptyState())
     for layer in range(2):
         unit = newton_schulz(stack[:, layer].astype(float))
-        assert_trees_close(found["stack"][:, layer], 0.2 * unit / rms(unit), 1e-3)
-    assert_trees_close(found["table"], updates["table"], 0)
+        chex.assert_trees_all_close(*relative(found["stack"][:, layer], 0.2 * unit / rms(unit)), rtol=0, atol=1e-3)
+    chex.assert_trees_all_equal(*relative(found["table"], updates["table"]))
 
 
 @pytest.mark.parametrize("size", [1.0, 1e-14, 0.0])
 def test_exact_rms_stretches_a_matrix_of_low_rank_four_times_at_most(size):
     update = size * np.outer(normal(64), normal(64, seed=1))
     plain, exact = (ab.orthogonalize(exact_rms=flag).update(update, optax.EmptyState())[0] for flag in (False, True))
-    assert_trees_close(exact, 4 * plain)
+    chex.assert_trees_all_close(*relative(exact, 4 * plain), rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 2**-7)])
@@ -83,7 +84,9 @@ def test_the_slow_momentum_against_its_sum(dtype, tolerance):
     updates = jnp.asarray(1 + normal(600, 3), dtype)  # An average kept in bfloat16 would stall at this decay.
     found, state = run(ab.add_slow_momentum(0.999), updates)
     assert (found.dtype, state.average.dtype) == (dtype, "float32")
-    assert_trees_close(found, with_slow_momentum(np.asarray(updates, float), 0.999), tolerance)
+    chex.assert_trees_all_close(
+        *relative(found, with_slow_momentum(np.asarray(updates, float), 0.999)), rtol=0, atol=tolerance
+    )
 
 
 def test_both_options_against_float64():
@@ -101,12 +104,12 @@ def test_migrate_starts_a_slow_momentum_at_zero_and_keeps_one_that_runs():
     params, without = take_steps(make("adablock_muon"), tree(), [1, 2])
     state = ab.migrate(without, slow.init(params), old=ab.fan_in(4), new=ab.fan_in(4))
     assert not optax.tree.get(state, name)["kernel"].any()
-    assert_trees_close(state[0].nu, without[0].nu)
+    chex.assert_trees_all_close(*relative(state[0].nu, without[0].nu), rtol=0, atol=1e-5)
     params, state = take_steps(slow, params, [3], state)
     narrower = make("adablock_muon with both options", partition=ab.fan_in(2)).init(params)
     moved = ab.migrate(state, narrower, old=ab.fan_in(4), new=ab.fan_in(2))
     assert optax.tree.get(state, name)["kernel"].all()
-    assert_trees_close(optax.tree.get(moved, name), optax.tree.get(state, name), 0)
+    chex.assert_trees_all_equal(*relative(optax.tree.get(moved, name), optax.tree.get(state, name)))
 
 
 def test_a_saved_slow_momentum_takes_the_steps_that_it_would_have():
@@ -115,15 +118,19 @@ def test_a_saved_slow_momentum_takes_the_steps_that_it_would_have():
     tx = released.optimizer("adablock_muon-slow")
     state = serialization.from_state_dict(tx.init(released.LEAVES), saved["state"])
     _, updates = released.take_steps(tx, state, released.load(fixtures / "v1" / "model" / "gradients.msgpack")["after"])
-    assert_trees_close(updates.pop("half"), saved["updates"].pop("half"), 2**-7)
-    assert_trees_close(updates, saved["updates"], 1e-4)
+    chex.assert_trees_all_close(*relative(updates.pop("half"), saved["updates"].pop("half")), rtol=0, atol=2**-7)
+    chex.assert_trees_all_close(*relative(updates, saved["updates"]), rtol=0, atol=1e-4)
 
 
 def test_both_options_can_be_injected():
     options = {"exact_rms": True, "slow_decay": 0.9}
     injected = optax.inject_hyperparams(ab.adablock_muon)(0.1, **options)
     jitted = optax.GradientTransformation(injected.init, jax.jit(injected.update))
-    assert_trees_close(*(take_steps(tx, tree(), [1, 2])[0] for tx in (jitted, ab.adablock_muon(0.1, **options))), 1e-2)
+    chex.assert_trees_all_close(
+        *relative(*(take_steps(tx, tree(), [1, 2])[0] for tx in (jitted, ab.adablock_muon(0.1, **options)))),
+        rtol=0,
+        atol=1e-2,
+    )
 
 
 @pytest.mark.parametrize("stage", [ab.orthogonalize, ab.add_slow_momentum])

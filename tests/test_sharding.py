@@ -5,6 +5,7 @@ import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 
 import adablock_optax as ab
 from tests.family import every_path, make
-from tests.helpers import assert_trees_close, both_solvers, normal, python, run
+from tests.helpers import both_solvers, normal, python, relative, run
 
 pytestmark = pytest.mark.several_devices
 both_meshes = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["Auto", "Explicit"])
@@ -46,7 +47,7 @@ def test_shards_of_whole_blocks_need_no_collectives(name, solver, kind):
     mesh, spec, gradients = jax.make_mesh((2, 4), ("x", "y"), (kind, kind)), P("x", "y"), normal(8, 24, 20)
     tx = make(name, solver)
     updates, state, text = sharded_run(tx, gradients, mesh, spec)
-    assert_trees_close(updates[5:], run(tx, gradients)[0][5:], 1e-4)
+    chex.assert_trees_all_close(*relative(updates[5:], run(tx, gradients)[0][5:]), rtol=0, atol=1e-4)
     assert_sharded_like(state, mesh, spec)
     assert "24,20" not in re.sub(r"metadata=\{.*?\}|frontend_attributes=.*", "", text)
     if solver is None:  # A sketch sums τ × τ matrices over the devices.
@@ -75,7 +76,7 @@ def test_shards_that_cut_blocks_still_work(solver, kind, rule, shape, spec, dtyp
     gradients[0] = 0
     updates, state, _ = sharded_run(tx, gradients, mesh, spec)
     assert not updates[0].any()
-    assert_trees_close(updates[6:], run(tx, gradients)[0][6:], 2e-3)
+    chex.assert_trees_all_close(*relative(updates[6:], run(tx, gradients)[0][6:]), rtol=0, atol=2e-3)
     assert_sharded_like(state, mesh, spec)
 
 
@@ -84,7 +85,7 @@ def test_shards_that_cut_blocks_still_work(solver, kind, rule, shape, spec, dtyp
 def test_a_mesh_that_only_the_arrays_know(name, kind):
     mesh, gradients, tx = jax.make_mesh((4,), ("x",), (kind,)), normal(8, 8, 12), make(name)
     updates, state, text = sharded_run(tx, gradients, mesh, P(None, "x"), context=False)
-    assert_trees_close(updates[5:], run(tx, gradients)[0][5:], 1e-3)
+    chex.assert_trees_all_close(*relative(updates[5:], run(tx, gradients)[0][5:]), rtol=0, atol=1e-3)
     assert_sharded_like(state, mesh, P(None, "x"))
     assert name != "adablock" or not COLLECTIVE.search(text)
 
@@ -97,14 +98,18 @@ def test_shardings_that_only_jit_knows(solver):
         jax.jit(lambda g: scanned(tx, g), in_shardings=sharding),
         jax.jit(lambda g: scanned(tx, jax.lax.with_sharding_constraint(g, sharding))),
     ):
-        assert_trees_close(np.asarray(function(gradients))[5:], run(tx, gradients)[0][5:], 1e-4)
+        chex.assert_trees_all_close(
+            *relative(np.asarray(function(gradients))[5:], run(tx, gradients)[0][5:]), rtol=0, atol=1e-4
+        )
 
 
 @both_solvers
 def test_a_mesh_with_both_kinds_of_axis(solver):
     mesh = jax.make_mesh((2, 4), ("x", "y"), (AxisType.Explicit, AxisType.Auto))
     gradients, tx = normal(8, 24, 20), make("adablock", solver)
-    assert_trees_close(sharded_run(tx, gradients, mesh, P("x", "y"))[0][5:], run(tx, gradients)[0][5:], 1e-4)
+    chex.assert_trees_all_close(
+        *relative(sharded_run(tx, gradients, mesh, P("x", "y"))[0][5:], run(tx, gradients)[0][5:]), rtol=0, atol=1e-4
+    )
 
 
 @both_meshes
@@ -113,7 +118,9 @@ def test_diagnostics_of_a_sharded_state(kind):
     _, state, _ = sharded_run(tx, gradients, mesh, P(None, "x"))
     with jax.set_mesh(mesh):
         found = ab.diagnostics(state, block_size=4)
-    assert_trees_close(found, ab.diagnostics(run(tx, gradients)[1], block_size=4), 1e-3)
+    chex.assert_trees_all_close(
+        *relative(found, ab.diagnostics(run(tx, gradients)[1], block_size=4)), rtol=0, atol=1e-3
+    )
 
 
 def scanned(tx, gradients):
@@ -128,7 +135,9 @@ def test_pmap_replicas_agree_and_draw_the_same_layers(name, solver):
     found = jax.pmap(lambda g: scanned(tx, jax.lax.pmean(g, "batch")), "batch")(gradients)
     expected, _ = run(tx, [g.mean(0) for g in gradients])
     for replica in range(2):
-        assert_trees_close([x[replica, 5:] for x in map(np.asarray, found)], [x[5:] for x in expected], 1e-4)
+        chex.assert_trees_all_close(
+            *relative([x[replica, 5:] for x in map(np.asarray, found)], [x[5:] for x in expected]), rtol=0, atol=1e-4
+        )
 
 
 @every_path
@@ -137,7 +146,7 @@ def test_shard_map_runs_on_each_shard(name, solver):
     spec = P(None, None, "x")
     found = jax.jit(jax.shard_map(lambda g: scanned(tx, g), mesh=mesh, in_specs=spec, out_specs=spec))(gradients)
     expected = np.concatenate([run(tx, half)[0] for half in np.split(gradients, 2, -1)], -1)
-    assert_trees_close(np.asarray(found)[5:], expected[5:], 1e-4)
+    chex.assert_trees_all_close(*relative(np.asarray(found)[5:], expected[5:]), rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize(("name", "solver"), [("adablock", "native"), ("block_amsgrad", "eigh"), ("ada_fd", None)])
@@ -151,7 +160,9 @@ def test_an_ensemble_spread_over_devices(name, solver, kind, spec):
         found = np.asarray(compiled(placed))
     allowed = {"all-reduce"} if name == "ada_fd" and "y" in spec else set()
     assert {match[1] for match in COLLECTIVE.finditer(compiled.as_text())} == allowed
-    assert_trees_close(found[:, 5:], np.stack([run(tx, own)[0][5:] for own in gradients]), 1e-3)
+    chex.assert_trees_all_close(
+        *relative(found[:, 5:], np.stack([run(tx, own)[0][5:] for own in gradients])), rtol=0, atol=1e-3
+    )
 
 
 @pytest.mark.parametrize(("name", "solver"), [("adablock", "native"), ("block_amsgrad", "eigh"), ("ada_fd", None)])
@@ -163,7 +174,7 @@ def test_a_state_sharded_otherwise_than_its_parameters(name, solver, kind):
         state, update = tx.init(jax.device_put(gradients[0], P(None, "x"))), jax.jit(tx.update)
         for gradient in gradients:
             found, state = update(jax.device_put(gradient, P()), state)
-    assert_trees_close(found, run(tx, gradients)[0][-1], 1e-4)
+    chex.assert_trees_all_close(*relative(found, run(tx, gradients)[0][-1]), rtol=0, atol=1e-4)
     assert_sharded_like(state, mesh, P(None, "x"))
 
 
@@ -176,4 +187,4 @@ def test_training_across_two_processes(tmp_path):
     for n in range(2):
         saved = np.load(tmp_path / f"{n}.npz")
         assert saved["last_loss"] < 0.5 * saved["first_loss"]
-        assert_trees_close(saved["sharded"], saved["alone"], 1e-3)
+        chex.assert_trees_all_close(*relative(saved["sharded"], saved["alone"]), rtol=0, atol=1e-3)

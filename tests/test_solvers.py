@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import adablock_optax as ab
-from adablock_optax.solvers.native import cpu
+from adablock_optax._src.solvers.native import cpu
 from tests import reference
 from tests.family import every_optimizer, make, tree
 from tests.helpers import both_solvers, normal, python, step_errors

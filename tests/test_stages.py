@@ -2,6 +2,7 @@
 
 import itertools
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 import adablock_optax as ab
 from tests import reference
 from tests.family import tree
-from tests.helpers import assert_trees_close, both_solvers, normal, run, step_errors
+from tests.helpers import both_solvers, normal, relative, run, step_errors
 
 
 @pytest.mark.parametrize(
@@ -58,7 +59,7 @@ def test_clip_and_mask_commute_and_share_one_solve():
         compiled = jax.jit(tx.update).lower(params, tx.init(params)).compile().as_text()
         assert compiled.count('custom_call_target="adablock_solve"') == 2
         assert compiled.count(" conditional(") == 2
-    assert_trees_close(*results, 0)
+    chex.assert_trees_all_equal(*relative(*results))
 
 
 def test_diagonal_clipping_has_adabounds_bounds():

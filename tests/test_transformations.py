@@ -3,6 +3,7 @@
 import contextlib
 import functools
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 
 import adablock_optax as ab
 from tests.family import VectorsToo, every_optimizer, every_path, make, take_steps, tree
-from tests.helpers import assert_trees_close, normal, python
+from tests.helpers import normal, python, relative
 
 
 @contextlib.contextmanager
@@ -31,7 +32,7 @@ def test_strict_modes(name):
     expected, _ = take_steps(make(name), tree(), [1, 2])
     with strict_modes():
         found, state = take_steps(make(name), tree(), [1, 2])
-    assert_trees_close(found, expected)
+    chex.assert_trees_all_close(*relative(found, expected), rtol=0, atol=1e-5)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state))
 
 
@@ -39,7 +40,9 @@ def test_strict_modes(name):
 def test_strict_modes_with_jit_disabled_as_when_hunting_a_nan(name, solver):
     expected, _ = take_steps(make(name, solver), tree(), [1])
     with strict_modes(), jax.disable_jit():
-        assert_trees_close(take_steps(make(name, solver), tree(), [1])[0], expected, 1e-2)
+        chex.assert_trees_all_close(
+            *relative(take_steps(make(name, solver), tree(), [1])[0], expected), rtol=0, atol=1e-2
+        )
 
 
 def without_derivative(function):

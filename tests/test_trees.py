@@ -1,5 +1,6 @@
 """Unusual leaves and trees."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 
 import adablock_optax as ab
 from tests.family import every_optimizer, make, take_steps, tree
-from tests.helpers import assert_trees_close, both_solvers, normal, run
+from tests.helpers import both_solvers, normal, relative, run
 
 
 @every_optimizer
@@ -24,7 +25,7 @@ def test_bare_none_scalar_empty_and_python_leaves(name):
 
     found, _ = take_steps(make(name), odd(0), [1, 2], like=odd)
     bare, _ = take_steps(make(name), tree()["kernel"], [1, 2], like=lambda seed: tree(seed)["kernel"])
-    assert_trees_close(found["kernel"], bare)
+    chex.assert_trees_all_close(*relative(found["kernel"], bare), rtol=0, atol=1e-5)
     assert found["none"] is None
     assert found["empty"].shape == (0, 4)
     assert found["0-d"] == pytest.approx(found["float"])
@@ -47,7 +48,7 @@ def test_integer_and_complex_leaves_are_refused_by_path(name, dtype, advice):
 def test_complex_leaves_work_as_the_error_advises():
     parts = normal(6, 8, 3), normal(6, 8, 3, seed=1)
     found, _ = run(optax.contrib.split_real_and_imaginary(make("adablock")), parts[0] + 1j * parts[1])
-    assert_trees_close((found.real, found.imag), run(make("adablock"), parts)[0])
+    chex.assert_trees_all_close(*relative((found.real, found.imag), run(make("adablock"), parts)[0]), rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["adablock", "ada_fd"])
@@ -68,4 +69,4 @@ def test_stacked_layers_never_mix(solver, partition):
     stack = jax.tree.map(lambda shape: normal(8, 3, *shape), shapes, is_leaf=lambda x: isinstance(x, tuple))
     tx = ab.adablock(0.1, partition=partition, solver=solver)
     second = jax.tree.map(lambda x: np.ascontiguousarray(x[:, 1]), (stack, run(tx, stack)[0]))
-    assert_trees_close(second[1], run(tx, second[0])[0], 2e-3)
+    chex.assert_trees_all_close(*relative(second[1], run(tx, second[0])[0]), rtol=0, atol=2e-3)

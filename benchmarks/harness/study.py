@@ -12,7 +12,7 @@ import numpy as np
 from tqdm import tqdm
 
 import adablock_optax as ab
-from adablock_optax.solvers.native.toolchain import source_digest
+from adablock_optax._src.solvers.native.toolchain import source_digest
 from benchmarks.harness import report, timing
 from benchmarks.harness.training import Contender, Knobs, Setting, Shape, Task, Trainer, warmup_cosine
 

@@ -12,7 +12,7 @@ import numpy as np
 from tqdm import tqdm
 
 import adablock_optax as ab
-from adablock_optax import packing
+from adablock_optax._src.storage import packing
 from benchmarks.harness import cli, data, report
 from benchmarks.harness.training import Contender, Setting, Task, Trainer
 from benchmarks.tasks.classifier import Classifier

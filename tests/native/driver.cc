@@ -74,9 +74,17 @@ int solve_all(const std::string& kernel) {
       if (!solve(kernel, p)) return 1;
     }
     std::vector<Real> result(count), new_peaks(peaks.size());
-    const Problem<Real> p{geometry, moment.data(), direction.data(), head[6] ? peaks.data() : nullptr, scalars.data(),
-                          result.data(), head[6] ? new_peaks.data() : nullptr, bytes ? 1 : slots,
-                          head[5] ? Method::kSpectrum : Method::kResolvents, codes, shrinkage};
+    const Problem<Real> p{geometry,
+                          moment.data(),
+                          direction.data(),
+                          head[6] ? peaks.data() : nullptr,
+                          scalars.data(),
+                          result.data(),
+                          head[6] ? new_peaks.data() : nullptr,
+                          bytes ? 1 : slots,
+                          head[5] ? Method::kSpectrum : Method::kResolvents,
+                          codes,
+                          shrinkage};
     if (!solve(kernel, p)) return 1;
     write_array(result), write_array(new_peaks), write_array(stored);
   }

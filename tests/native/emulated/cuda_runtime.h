@@ -157,7 +157,9 @@ inline cudaError_t launch(const cudaLaunchConfig_t& config, const std::function<
 #define blockIdx emulation::read(emulation::group)
 
 inline void __syncthreads() { emulation::wait(emulation::of_group, emulation::read(emulation::threads).x, true); }
-inline void __syncwarp() { emulation::wait(emulation::of_warp[threadIdx.x / emulation::kWarp], emulation::kWarp, true); }
+inline void __syncwarp() {
+  emulation::wait(emulation::of_warp[threadIdx.x / emulation::kWarp], emulation::kWarp, true);
+}
 
 inline float __shfl_sync(unsigned mask, float value, int member, int width) {
   return emulation::shuffle(mask, value, threadIdx.x / width * width + member % width);
@@ -168,7 +170,8 @@ inline float __shfl_xor_sync(unsigned mask, float value, int step, int width) {
 }
 
 template <class... Parameters, class... Arguments>
-cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...), Arguments... arguments) {
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
+                               Arguments... arguments) {
   return emulation::launch(*config, [=] { kernel(arguments...); });
 }
 

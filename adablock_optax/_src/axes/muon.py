@@ -1,0 +1,68 @@
+"""Which leaves Muon orthogonalizes, and along which axes."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import TypeAlias
+
+import jax
+from optax.contrib import MuonDimensionNumbers
+
+from adablock_optax._src.axes.roles import Axes, Matrix, Role
+from adablock_optax._src.basics import trees
+from adablock_optax._src.basics.trees import PyTree
+
+DimensionNumbers: TypeAlias = PyTree | Callable[[PyTree], PyTree] | None
+"""A pytree prefix of `MuonDimensionNumbers` and None, or a function from the parameters to one."""
+
+
+def muon_dimension_numbers(axes: Mapping[str, Role]) -> Callable[[PyTree], PyTree]:
+    """The `muon_weight_dimension_numbers` for `optax.contrib.muon`, from a model's axes.
+
+    Every hidden matrix is orthogonalized, and each layer or expert of a stack apart. Lookup tables, output layers,
+    elementwise leaves, and matrices with only one input or one output are passed over.
+
+    Args:
+        axes: From `trace_axes`.
+
+    Returns:
+        A function from the parameters to a tree of `MuonDimensionNumbers` and None.
+
+    Examples:
+        >>> axes = ab.Axes({"wi": ab.Matrix(inputs=0, outputs=2, stack=1), "wte": ab.Lookup()})
+        >>> numbers = ab.muon_dimension_numbers(axes)
+        >>> numbers({"wi": jnp.ones((8, 3, 8)), "wte": jnp.ones((50, 8))})
+        {'wi': MuonDimensionNumbers(reduction_axis=(0,), output_axis=(2,)), 'wte': None}
+        >>> tx = optax.contrib.muon(1e-2, muon_weight_dimension_numbers=numbers)
+    """
+    roles = Axes(axes)
+
+    def of_leaf(keys: jax.tree_util.KeyPath, leaf: object) -> MuonDimensionNumbers | None:
+        shape = trees.shape_of(leaf)
+        role = roles.role_of(trees.path_of(keys), shape)
+        if not isinstance(role, Matrix) or role.head:
+            return None
+        shortest = min(math.prod(shape[axis] for axis in side) for side in (role.inputs, role.outputs))
+        return MuonDimensionNumbers(role.inputs, role.outputs) if shortest > 1 else None
+
+    return lambda params: jax.tree.map_with_path(of_leaf, params)
+
+
+def numbers_by_leaf(dimension_numbers: DimensionNumbers, tree: PyTree) -> list[MuonDimensionNumbers | None]:
+    """What a `muon_weight_dimension_numbers` gives each leaf of the tree, in flattening order."""
+    if dimension_numbers is None:
+        return [MuonDimensionNumbers() if len(trees.shape_of(leaf)) == 2 else None for leaf in jax.tree.leaves(tree)]
+    found = []
+
+    def spread(prefix: jax.tree_util.KeyPath, numbers: MuonDimensionNumbers | None, subtree: PyTree) -> None:
+        if not isinstance(numbers, MuonDimensionNumbers | None):
+            raise TypeError(f"`muon_weight_dimension_numbers` must hold MuonDimensionNumbers or None, got {numbers!r}.")
+        for keys, leaf in jax.tree.leaves_with_path(subtree):
+            shape = trees.shape_of(leaf)
+            if not all(-len(shape) <= axis < len(shape) for axis in jax.tree.leaves(numbers)):
+                name = trees.name_of(trees.path_of(prefix + keys))
+                raise ValueError(f"`muon_weight_dimension_numbers` gives {numbers} to '{name}', of shape {shape}.")
+            found.append(numbers)
+
+    prefixes = dimension_numbers(tree) if callable(dimension_numbers) else dimension_numbers
+    jax.tree.map_with_path(spread, prefixes, tree, is_leaf=lambda x: isinstance(x, MuonDimensionNumbers | None))
+    return found

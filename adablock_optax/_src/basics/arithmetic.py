@@ -1,0 +1,21 @@
+"""Arithmetic that stays finite at 0, and so does its derivative."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+
+def ratio(numerator: ArrayLike, denominator: ArrayLike) -> jax.Array:
+    """The quotient, or 0 where the denominator is 0."""
+    return jnp.where(denominator == 0, 0, numerator / jnp.where(denominator == 0, 1, denominator))
+
+
+def hypot(a: ArrayLike, b: ArrayLike) -> jax.Array:
+    """√(a² + b²) of two numbers that are not negative, with no overflow."""
+    unit = jax.lax.stop_gradient(jnp.maximum(a, b))
+    return jnp.sqrt(ratio(a, unit) ** 2 + ratio(b, unit) ** 2 + (unit == 0)) * unit
+
+
+def nan_unless(valid: jax.Array, value: ArrayLike) -> jax.Array:
+    """The value, or NaN. No NaN exists while all is valid, where one would trip `jax.debug_nans`."""
+    return jnp.sqrt(jnp.where(valid, 1, -1).astype(jnp.result_type(value, float))) * value

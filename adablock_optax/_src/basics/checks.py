@@ -1,0 +1,85 @@
+"""Checks of arguments, with errors that name them."""
+
+import math
+import numbers
+import warnings
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+Scalar = float | jax.Array
+"""A hyperparameter: a number, or the array that `optax.inject_hyperparams` passes."""
+
+
+def is_traced(value: object) -> bool:
+    """Whether the value is unknown until the compiled function runs."""
+    return isinstance(value, jax.core.Tracer)
+
+
+def warn_once() -> Callable[[str | None], None]:
+    """A function that gives each warning once, for an optimizer whose `init` is often traced and then run."""
+    given: set[str] = set()
+
+    def warn(message: str | None) -> None:
+        if message and message not in given:
+            warnings.warn(message, stacklevel=2)
+            given.add(message)
+
+    return warn
+
+
+def static_int(name: str, value: object, minimum: float = -math.inf) -> int:
+    """Returns an integer that fixes a shape."""
+    if isinstance(value, jax.Array):
+        raise TypeError(
+            f"`{name}` fixes a shape, so it must be a Python int, not an array. Under "
+            f"optax.inject_hyperparams, pass static_args=({name!r},)."
+        )
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"`{name}` must be an int, got {value!r}.")
+    if int(value) < minimum:
+        raise ValueError(f"`{name}` must be at least {minimum}, got {value}.")
+    return int(value)
+
+
+def float_dtype(name: str, value: jax.typing.DTypeLike) -> np.dtype:
+    """Returns a real floating dtype."""
+    try:
+        dtype = np.dtype(value)
+    except TypeError:
+        dtype = None
+    if value is None or dtype is None or not jax.dtypes.issubdtype(dtype, np.floating):
+        raise TypeError(f"`{name}` must be a floating dtype, got {value!r}.")
+    return dtype
+
+
+def _known_number(name: str, value: object) -> float | None:
+    if not isinstance(value, numbers.Real | np.ndarray | np.generic | jax.Array) or np.ndim(value):  # type: ignore[arg-type]
+        raise TypeError(f"`{name}` must be a number, got {value!r}.")
+    return None if is_traced(value) else float(value)
+
+
+def at_least(name: str, value: object, minimum: float) -> None:
+    """Checks `value >= minimum`, unless the value is traced."""
+    number = _known_number(name, value)
+    if number is not None and not number >= minimum:
+        raise ValueError(f"`{name}` must be at least {minimum}, got {value}.")
+
+
+def positive(name: str, value: object) -> None:
+    """Checks `0 < value < inf`, unless the value is traced."""
+    number = _known_number(name, value)
+    if number is not None and not 0 < number < math.inf:
+        raise ValueError(f"`{name}` must be positive and finite, got {value}.")
+
+
+def decay_rate(name: str, value: object) -> None:
+    """Checks `0 <= value < 1`, unless the value is traced."""
+    number = _known_number(name, value)
+    if number is None or 0 <= number < 1:
+        return
+    message = f"`{name}` must be in [0, 1), got {value}."
+    if isinstance(value, jax.Array) and value.dtype.itemsize < 4:
+        message += f" It was rounded to {value.dtype}: give optax.inject_hyperparams hyperparam_dtype=jnp.float32."
+    raise ValueError(message)

@@ -1,0 +1,1 @@
+"""How a function of one leaf gets run: in shared loops, on shards, under `vmap` and under `grad`."""

@@ -1,0 +1,135 @@
+"""A table of how a model splits into blocks, and of the state that costs."""
+
+import dataclasses
+import html
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+from optax.contrib import MuonDimensionNumbers
+
+from adablock_optax._src.axes.muon import DimensionNumbers, muon_dimension_numbers, numbers_by_leaf
+from adablock_optax._src.axes.roles import Role
+from adablock_optax._src.basics import trees
+from adablock_optax._src.partitions.resolve import Partition, partition_and_axes, remarks, resolve_and_review
+from adablock_optax._src.partitions.rules import Rule
+from adablock_optax._src.storage import encoding
+
+
+class Row(NamedTuple):
+    """One leaf of a `Description`."""
+
+    path: str
+    shape: tuple[int, ...]
+    rule: Rule
+    block_size: int
+    blocks: int
+    state_bytes: int
+    adam_bytes: int
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Description:
+    """What `describe` returns. It prints as a table, in a terminal or a notebook.
+
+    Attributes:
+        rows: One for each leaf, with `path`, `shape`, `rule`, `block_size`, `blocks`, `state_bytes` and `adam_bytes`.
+        notes: By path, why a leaf's rule is a doubtful guess, or why `trace_axes` found no role for it.
+        orthogonalized: By path, the `MuonDimensionNumbers` of each leaf that is. None unless `muon` was given.
+    """
+
+    rows: tuple[Row, ...]
+    notes: Mapping[str, str] = dataclasses.field(default_factory=dict, hash=False)
+    orthogonalized: Mapping[str, MuonDimensionNumbers] | None = dataclasses.field(default=None, hash=False)
+
+    @property
+    def state_bytes(self) -> int:
+        """The size of AdaBlock's two moments."""
+        return sum(row.state_bytes for row in self.rows)
+
+    @property
+    def adam_bytes(self) -> int:
+        """The size of `optax.adam`'s, which have the parameters' dtype."""
+        return sum(row.adam_bytes for row in self.rows)
+
+    def _cells(self) -> list[list[str]]:
+        body = [[*map(str, row[:4]), f"{row.blocks:,}", f"{row.state_bytes:,}"] for row in self.rows]
+        cells = [["leaf", "shape", "rule", "size", "blocks", "state bytes"], *body]
+
+        def add_column(title: str, by_path: Mapping[str, str]) -> None:
+            for line, cell in zip(cells, [title, *(by_path.get(row.path, "") for row in self.rows)], strict=True):
+                line.append(cell)
+
+        if self.orthogonalized is not None:
+            sides = {path: map(jax.tree.leaves, numbers) for path, numbers in self.orthogonalized.items()}
+            add_column("orthogonalized", {path: " to ".join(map(str, both)) for path, both in sides.items()})
+        if self.notes:
+            add_column("note", self.notes)
+        return cells
+
+    def _total(self) -> str:
+        ratio = self.state_bytes / self.adam_bytes if self.adam_bytes else 1
+        return f"State: {self.state_bytes:,} bytes, {ratio:.1f} times Adam's {self.adam_bytes:,}."
+
+    def __repr__(self) -> str:
+        cells = self._cells()
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        formats = [f"{side}{width}" for side, width in zip("<<<>>><<", widths, strict=False)]
+        lines = ["  ".join(map(format, row, formats)).rstrip() for row in cells]
+        return "\n".join([*lines, self._total()])
+
+    def _repr_html_(self) -> str:
+        rows = (
+            "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row)
+            for index, row in enumerate(self._cells())
+            for tag in ["td" if index else "th"]
+        )
+        return f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table><p>{html.escape(self._total())}</p>"
+
+
+def describe(
+    params: trees.PyTree,
+    partition: Partition = None,
+    *,
+    block_size: int | None = None,
+    axes: Mapping[str, Role] | None = None,
+    muon: bool | DimensionNumbers = False,
+    nu_bits: int | None = None,
+) -> Description:
+    """Shows each leaf's rule, blocks and state size, with the total against Adam's.
+
+    A note marks each rule that is a doubtful guess, and each leaf that `trace_axes` could not follow.
+
+    Args:
+        params: The parameters, or their shapes from `jax.eval_shape`.
+        partition: As given to the optimizer.
+        block_size: As given to the optimizer.
+        axes: As given to `adablock_muon`.
+        muon: True adds a column with the input and output axes of each leaf that `adablock_muon` orthogonalizes. If
+            that has `muon_weight_dimension_numbers`, pass them here instead.
+        nu_bits: As given to the optimizer.
+
+    Examples:
+        >>> ab.describe({"kernel": jnp.zeros((100, 10)), "bias": jnp.zeros(10)}, ab.fan_in(16))
+        leaf    shape      rule                      size  blocks  state bytes
+        bias    (10,)      Diagonal()                   1      10           80
+        kernel  (100, 10)  Blocks(size=16, axis=-2)    16      70       40,000
+        State: 40,080 bytes, 5.0 times Adam's 8,080.
+    """
+    partition, axes = partition_and_axes(block_size, partition, axes)
+    leaves = resolve_and_review(partition, params)
+    bits, rows = encoding.checked_bits(nu_bits), []
+    for (path, rule, layout), array in zip(leaves, jax.tree.leaves(params), strict=True):
+        dtype, weights = trees.float_dtype(path, array), math.prod(layout.shape)
+        floats, codes = (layout.slots + 1, 0) if bits == encoding.UNCODED else (2, encoding.slots(layout.size))
+        bytes_a_weight = floats * trees.state_dtype(dtype).itemsize + codes * bits // 8
+        sizes = weights * bytes_a_weight, weights * 2 * dtype.itemsize
+        rows.append(Row(trees.name_of(path), layout.shape, rule, layout.size, layout.count, *sizes))
+    notes = {path: "guess: " * is_guess + text for path, (text, is_guess) in remarks(partition, leaves).items()}
+    if muon is False:
+        return Description(tuple(rows), notes)
+    if muon is True:
+        muon = None if axes is None else muon_dimension_numbers(axes)
+    matrices = zip(rows, numbers_by_leaf(muon, params), strict=True)
+    return Description(tuple(rows), notes, {row.path: numbers for row, numbers in matrices if numbers is not None})

@@ -1,0 +1,138 @@
+"""From the `partition` argument and a tree to each leaf's layout."""
+
+import warnings
+from collections.abc import Mapping
+from typing import NamedTuple, TypeAlias
+
+import jax
+import optax
+
+from adablock_optax._src.axes.roles import Axes, Role
+from adablock_optax._src.basics import checks
+from adablock_optax._src.basics.trees import Path, PyTree, leaves_by_path, listed, name_of, path_of, shape_of
+from adablock_optax._src.partitions.choosers import (
+    DEFAULT_BLOCK_SIZE,
+    Chooser,
+    Remark,
+    TracedFanIn,
+    fan_in,
+    remark_on,
+    rule_for,
+)
+from adablock_optax._src.partitions.layouts import Layout
+from adablock_optax._src.partitions.rules import Rule
+
+Partition: TypeAlias = Rule | Chooser | PyTree | None
+"""A rule, a chooser, or a pytree prefix of the parameters that has those as leaves."""
+
+MAX_BLOCK_SIZE = 2**14
+
+
+class Leaf(NamedTuple):
+    """One leaf of the parameters, with its blocks."""
+
+    path: Path
+    rule: Rule
+    layout: Layout
+
+
+def partition_from(block_size: int | None, partition: Partition) -> Partition:
+    """The partition that an optimizer's two arguments ask for."""
+    if block_size is None:
+        return fan_in() if partition is None else partition
+    if partition is not None:
+        raise ValueError("Give `block_size` or `partition`, not both: block_size=n means partition=fan_in(n).")
+    return fan_in(checks.static_int("block_size", block_size, 1))
+
+
+def partition_and_axes(
+    block_size: int | None, partition: Partition, axes: Mapping[str, Role] | None
+) -> tuple[Partition, Axes | None]:
+    """The same where there is also an `axes` argument. Axes are given once: either there, or to `fan_in`."""
+    resolved = partition_from(block_size, partition)
+    if axes is None:
+        return resolved, resolved.axes if isinstance(resolved, TracedFanIn) else None
+    return fan_in(block_size or DEFAULT_BLOCK_SIZE, axes=axes) if partition is None else partition, Axes(axes)
+
+
+def _choices(partition: Partition) -> dict[Path, Rule | Chooser]:
+    """The partition's leaves by path, so that dicts can describe any kind of tree."""
+    choices = leaves_by_path(partition)
+    for path, choice in choices.items():
+        if not isinstance(choice, Rule | Chooser):
+            where = f" at '{name_of(path)}'" if path else ""
+            raise TypeError(
+                f"`partition`{where} must be a rule such as Blocks(16, axis=0) or a chooser such as fan_in(16), "
+                f"got {choice!r}."
+            )
+    return choices
+
+
+def _choice_at(choices: dict[Path, Rule | Chooser], path: Path) -> Rule | Chooser:
+    choice = next((choices[path[:n]] for n in range(len(path) + 1) if path[:n] in choices), None)
+    if choice is None:
+        known = ", ".join(map(name_of, choices)) or "nothing"
+        raise ValueError(f"`partition` has no rule for leaf '{name_of(path)}'. It covers: {known}.")
+    return choice
+
+
+def _resolve_leaf(choices: dict[Path, Rule | Chooser], path: Path, shape: tuple[int, ...]) -> Leaf:
+    rule = rule_for(_choice_at(choices, path), path, shape)
+    try:
+        layout = rule.layout(shape)
+        if layout.size > MAX_BLOCK_SIZE:
+            raise ValueError(f"a block size of {layout.size} is above the limit of {MAX_BLOCK_SIZE}")
+    except ValueError as error:
+        raise ValueError(f"{rule} does not suit leaf '{name_of(path)}' of shape {shape}: {error}.") from None
+    return Leaf(path, rule, layout)
+
+
+def resolve(partition: Partition, tree: PyTree, *, extra_axes: int = 0) -> list[Leaf]:
+    """Each leaf's blocks, in flattening order. The arrays' last `extra_axes` axes are not the parameter's."""
+    choices = _choices(partition)
+    return [
+        _resolve_leaf(choices, path_of(keys), shape_of(leaf)[: -extra_axes or None])
+        for keys, leaf in jax.tree.leaves_with_path(tree)
+    ]
+
+
+def resolve_and_review(partition: Partition, params: PyTree) -> list[Leaf]:
+    """`resolve`, which also objects to parts of the partition that do nothing."""
+    leaves = resolve(partition, params)
+    if not leaves:
+        return leaves
+    nodes = jax.tree.leaves_with_path(params, is_leaf=lambda x: x is None or isinstance(x, optax.MaskedNode))
+    paths = [path_of(keys) for keys, _ in nodes]
+    choices = _choices(partition)
+    for prefix, choice in choices.items():
+        if not any(path[: len(prefix)] == prefix[: len(path)] for path in paths):
+            raise ValueError(f"`partition` has a rule for '{name_of(prefix)}', which is not in the parameters.")
+        for pattern in choice.unused_patterns(paths) if isinstance(choice, Chooser) else ():
+            example = name_of(leaves[0].path)
+            warnings.warn(f"Pattern {pattern!r} matches no leaf. Paths look like '{example}'.", stacklevel=2)
+    if isinstance(partition, Chooser) and all(leaf.layout.size == 1 for leaf in leaves):
+        warnings.warn(
+            f"{partition} leaves every leaf diagonal, so there are no blocks. Choose a rule such as "
+            "Blocks(16, axis=-1), or Diagonal() if that is intended. describe(params) shows each leaf's rule.",
+            stacklevel=2,
+        )
+    return leaves
+
+
+def remarks(partition: Partition, leaves: list[Leaf]) -> dict[str, Remark]:
+    """What there is to say of the leaves' rules, by path."""
+    choices = _choices(partition)
+    found = {name_of(path): remark_on(_choice_at(choices, path), path, layout.shape) for path, _, layout in leaves}
+    return {name: remark for name, remark in found.items() if remark}
+
+
+def doubtful_guesses(partition: Partition, leaves: list[Leaf]) -> str | None:
+    """The warning for blocks whose axis was guessed on weak grounds, if there are any."""
+    doubts = [f"'{name}' {remark.text}" for name, remark in remarks(partition, leaves).items() if remark.is_guess]
+    if not doubts:
+        return None
+    return (
+        f"The blocks of some leaves are guessed from their names, and may lie along the wrong axis: {listed(doubts)}. "
+        "To read the axes from the model, use axes = ab.trace_axes(loss, params, batch) and "
+        "partition=ab.fan_in(axes=axes). A run in progress changes over with ab.migrate."
+    )

@@ -1,0 +1,188 @@
+"""Picks a leaf's solver for each platform, and says so when that is the slow one."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import jax
+import numpy as np
+
+from adablock_optax._src.basics import checks, trees
+from adablock_optax._src.execution import jobs
+from adablock_optax._src.solvers import conversion, platforms
+from adablock_optax._src.solvers.diagonal import DiagonalSolver
+from adablock_optax._src.solvers.eigh import EighSolver
+from adablock_optax._src.solvers.interface import CodeSolver, Solver
+from adablock_optax._src.solvers.native.cpu import CpuSolver
+from adablock_optax._src.solvers.native.cuda import CudaSolver
+from adablock_optax._src.solvers.problem import Operands, Scalars, Solution
+from adablock_optax._src.storage.encoding import Coded, Rates, Sample
+
+SolverName = Literal["auto", "native", "eigh"] | Solver
+"""What `solver=` takes."""
+
+CANDIDATES: dict[str, tuple[Solver, ...]] = {
+    "auto": (CpuSolver(), CudaSolver()),
+    "native": (CpuSolver(), CudaSolver(needs_device=False)),
+    "eigh": (EighSolver(),),
+}
+"""The solvers that each name tries, in order. If none will do, "auto" takes eigh and the others raise."""
+
+LARGE_LEAF = 2**14
+"""From so many weights on, eigh adds some tens of milliseconds to every step on a CPU."""
+
+_warned: set[tuple[str, type]] = set()
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """A solver for each platform. Only when JAX lowers a function is it known which one runs."""
+
+    cpu: Solver
+    cuda: Solver
+    tpu: Solver
+    other: Solver
+
+    @property
+    def expected(self) -> Solver:
+        """The one for the default device."""
+        return getattr(self, platforms.default_platform())
+
+    @property
+    def most_in_a_loop(self) -> int:
+        """How many leaves with this choice may share one compiled loop."""
+        return jobs.MOST_IN_A_LOOP if self.expected.slow_to_compile else 1
+
+    def solve(self, operands: Operands, scalars: Scalars, size: int, axis: int) -> Solution:
+        """The kernel to give to a layout."""
+        if size == 1:  # Also for the lone coordinates among a leaf's `Groups`.
+            return DiagonalSolver().solve(operands, scalars, size, axis, "other")
+
+        def branch(solver: Solver, platform: str, operands: Operands, scalars: Scalars) -> Solution:
+            if isinstance(operands.moment, Coded) and not isinstance(solver, CodeSolver):
+                operands = operands._replace(moment=conversion.decoded(operands.moment, (), size, axis))
+            return solver.solve(operands, scalars, size, axis, platform)
+
+        return self._on_any_platform(branch, operands, scalars)
+
+    def accumulate(self, sample: Sample, rates: Rates, size: int, axis: int) -> Coded:
+        """The kernel that adds a gradient to V's codes."""
+        if size == 1:
+            vector, (variance, codes), _ = sample
+            return Coded(rates.decay * variance + rates.weight * vector * vector, codes)
+
+        def branch(solver: Solver, platform: str, sample: Sample, rates: Rates) -> Coded:
+            able = solver if isinstance(solver, CodeSolver) else EighSolver()
+            return able.accumulate(sample, rates, size, axis, platform)
+
+        return self._on_any_platform(branch, sample, rates)
+
+    def _on_any_platform(self, branch: Callable[..., trees.Tree], *arguments: trees.PyTree) -> trees.Tree:
+        """`branch(solver, platform, *arguments)`, for the platform that the function is lowered to."""
+
+        def scoped(platform: str, *arguments: trees.PyTree) -> trees.Tree:
+            solver = getattr(self, platform)
+            with jax.named_scope(solver.name):
+                return branch(solver, platform, *arguments)
+
+        branches = {platform: functools.partial(scoped, platform) for platform in platforms.PLATFORMS}
+        return jax.lax.platform_dependent(*arguments, default=branches.pop("other"), **branches)
+
+
+def check_name(solver: SolverName) -> None:
+    """Raises unless `solver` is one, or names one."""
+    if not isinstance(solver, Solver) and not (isinstance(solver, str) and solver in CANDIDATES):
+        raise ValueError(f"`solver` must be one of {tuple(CANDIDATES)} or an ab.Solver, got {solver!r}.")
+
+
+def choose(
+    solver: SolverName, sizes: Sequence[int], dtype: np.dtype, weights: int, leaf: str, coded: bool = False
+) -> Choice:
+    """The solvers for a leaf.
+
+    Args:
+        solver: As the user gave it.
+        sizes: The block sizes with which the leaf's layout calls its kernel.
+        dtype: The state's.
+        weights: How many the leaf has.
+        leaf: What to call the leaf in an error or a warning.
+        coded: Whether V is kept in codes.
+    """
+    sizes = [size for size in sizes if size > 1]
+    if not sizes:
+        return Choice(*[DiagonalSolver()] * len(platforms.PLATFORMS))
+    candidates = (solver,) if isinstance(solver, Solver) else CANDIDATES[solver]
+    chosen = {}
+    for platform in platforms.PLATFORMS:
+        found = _first_that_will_do(candidates, platform, sizes, dtype, coded)
+        if isinstance(found, Solver):
+            chosen[platform] = found
+            continue
+        chosen[platform] = EighSolver()
+        if solver == "auto":
+            _warn_of_eigh(platform, found, weights, leaf)
+        elif platform == platforms.default_platform():
+            raise type(found)(f"{leaf}: {found}")
+    return Choice(**chosen)
+
+
+def _first_that_will_do(
+    candidates: Sequence[Solver], platform: str, sizes: Sequence[int], dtype: np.dtype, coded: bool
+) -> Solver | ValueError | RuntimeError:
+    """A solver, or why there is none: a ValueError for unsuitable blocks, and else a RuntimeError."""
+    failure: ValueError | RuntimeError = NotImplementedError(
+        f'Only solver="eigh" and "auto" run on this device ({platform}). `radablock` solves fewer leaves a step.'
+    )
+    for candidate in candidates:
+        if not candidate.runs_on(platform):
+            continue
+        tests = [candidate.obstacle]
+        if coded and isinstance(candidate, CodeSolver):
+            tests.append(candidate.obstacle_to_codes)
+        if refusal := next(filter(None, (candidate.refusal(size, dtype) for size in sizes)), None):
+            failure = ValueError(refusal)
+        elif obstacle := next(filter(None, (test(size) for test in tests for size in sizes)), None):
+            failure = RuntimeError(obstacle)
+        else:
+            return candidate
+    return failure
+
+
+def _warn_of_eigh(platform: str, cause: Exception, weights: int, leaf: str) -> None:
+    """Warns once for each kind of cause: always on a GPU or for a broken library, and otherwise for a large leaf."""
+    in_use = platform in (platforms.default_platform(), platforms.backend_platform())
+    matters = platform in ("cuda", "other") or type(cause) is RuntimeError or weights >= LARGE_LEAF
+    if not (in_use and matters) or (platform, type(cause)) in _warned:
+        return
+    _warned.add((platform, type(cause)))
+    message = f'{leaf}: solver="auto" is using eigh, which is far slower. {cause} solver="eigh" silences this.'
+    if type(cause) is RuntimeError and jax.process_count() > 1:
+        message += (
+            f" This is process {jax.process_index()}, and the others may have chosen otherwise: "
+            'give them all solver="native" or solver="eigh".'
+        )
+    warnings.warn(message, stacklevel=2)
+
+
+def solver_in_use(solver: SolverName = "auto", block_size: int = 16, dtype: jax.typing.DTypeLike = "float32") -> str:
+    """Names the solver that blocks like these get on the default device: "native", "eigh" or "diagonal".
+
+    It chooses just as `update` does. So it runs the GPU's check, warns if "auto" falls back to eigh, and raises if
+    "native" cannot run.
+
+    Args:
+        solver: As given to the optimizer.
+        block_size: The size of the blocks.
+        dtype: The parameters' dtype. Those narrower than float32 are solved in float32, and so is float64 unless
+            JAX's 64-bit mode is on.
+
+    Examples:
+        >>> ab.solver_in_use("eigh"), ab.solver_in_use(block_size=1)
+        ('eigh', 'diagonal')
+    """
+    check_name(solver)
+    size = checks.static_int("block_size", block_size, 1)
+    state_dtype = trees.state_dtype(jax.dtypes.canonicalize_dtype(checks.float_dtype("dtype", dtype)))
+    return choose(solver, [size], state_dtype, size, f"Blocks of {size}").expected.name

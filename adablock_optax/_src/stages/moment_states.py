@@ -1,0 +1,141 @@
+"""The two states of `block_moments`, and how to read either."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from adablock_optax._src.basics import checks, states, trees
+from adablock_optax._src.partitions import resolve
+from adablock_optax._src.partitions.fingerprint import Fingerprint
+from adablock_optax._src.storage import encoding
+from adablock_optax._src.storage.encoding import Coded
+
+
+class BlockMomentsState(NamedTuple):
+    """The state of `block_moments`.
+
+    Attributes:
+        count: Steps so far.
+        mu: The first moment, like the parameters. None without momentum.
+        nu: The second moment V, each leaf shaped `param.shape + (block_size // 2 + 1,)`.
+        nu_scale: The last step's bias correction: V̂ = `nu_scale * nu`.
+        fingerprint: Identifies the partition that `nu` was built with. 0 matches any.
+    """
+
+    count: jax.Array  # type: ignore[assignment]
+    mu: optax.Updates | None
+    nu: optax.Updates
+    nu_scale: jax.Array
+    fingerprint: jax.Array
+
+
+class CodedMomentsState(NamedTuple):
+    """The state of `block_moments` with `nu_bits=8` or `16`.
+
+    Attributes:
+        count: Steps so far.
+        mu: The first moment, like the parameters. None without momentum.
+        nu: V's diagonal, like the parameters. It is Adam's second moment.
+        codes: The rest of V, in int8 or int16, each leaf shaped `param.shape + (max(1, block_size // 2),)`.
+        nu_scale: The last step's bias correction of V.
+        fingerprint: Identifies the partition and `nu_bits` that the codes were built with. 0 matches any.
+    """
+
+    count: jax.Array  # type: ignore[assignment]
+    mu: optax.Updates | None
+    nu: optax.Updates
+    codes: optax.Updates
+    nu_scale: jax.Array
+    fingerprint: jax.Array
+
+
+MomentsState = BlockMomentsState | CodedMomentsState
+MOMENTS_STATES = BlockMomentsState, CodedMomentsState
+
+
+class Reading(NamedTuple):
+    """A state, read under a partition.
+
+    Attributes:
+        leaves: Each leaf's blocks, in flattening order.
+        moments: Each leaf's V, in the types that the solvers take.
+        fingerprint: The one that the state should have.
+        valid: Whether it has. Outside jit, a state that has not raises instead.
+    """
+
+    leaves: list[resolve.Leaf]
+    moments: list[jax.Array | Coded]
+    fingerprint: Fingerprint
+    valid: jax.Array
+
+
+def bits_of(state: MomentsState) -> int:
+    """The `nu_bits` that a state has the types for."""
+    if isinstance(state, BlockMomentsState):
+        return encoding.UNCODED
+    widths = {dtype: bits for bits, dtype in encoding.CODE_TYPES.items()}
+    for keys, codes in jax.tree.leaves_with_path(state.codes):
+        if codes.dtype not in widths:
+            name = trees.name_of(trees.path_of(keys))
+            raise TypeError(f"The codes of '{name}' are {codes.dtype}. Cast them back to int8 or int16, as they were.")
+        return widths[codes.dtype]
+    return min(encoding.CODE_TYPES)
+
+
+def read(state: MomentsState, partition: resolve.Partition, bits: int | None = None) -> Reading:
+    """Checks the state against a partition, and against `nu_bits` if that is given."""
+    bits = bits or bits_of(state)
+    is_coded = isinstance(state, CodedMomentsState)
+    if is_coded == (bits == encoding.UNCODED):
+        raise _other_width("under 32" if is_coded else "32", bits)
+    leaves = resolve.resolve(partition, state.nu, extra_axes=0 if is_coded else 1)
+    moments: list[jax.Array | Coded] = [trees.widened(nu) for nu in jax.tree.leaves(state.nu)]
+    if isinstance(state, CodedMomentsState):
+        all_codes = (_as_codes(codes, bits) for codes in jax.tree.leaves(state.codes))
+        moments = [Coded(*pair) for pair in zip(moments, all_codes, strict=True)]  # type: ignore[arg-type]
+
+    advice = "Use the `partition` or `block_size` that the state was made with, or move it with ab.migrate."
+    for leaf, moment in zip(leaves, moments, strict=True):
+        found = jax.tree.leaves(moment)[-1].shape[-1]
+        needed = encoding.slots(leaf.layout.size) if is_coded else leaf.layout.slots
+        if found != needed:
+            raise ValueError(
+                f"The state of '{trees.name_of(leaf.path)}' is from another partition: it has {found} slots, and "
+                f"{leaf.rule} needs {needed}. {advice}"
+            )
+    fingerprint = Fingerprint.of(partition, leaves, bits)
+    valid = fingerprint.accepts(states.unboxed(state.fingerprint))
+    if not checks.is_traced(valid) and not jax.device_get(valid):
+        raise ValueError(
+            f"The state's fingerprint is from another partition{' or `nu_bits`' * is_coded}. {advice} If every leaf "
+            "that the state knew still has its blocks, clear the fingerprint: "
+            "optax.tree.set(state, fingerprint=jnp.uint32(0))."
+        )
+    return Reading(leaves, moments, fingerprint, valid)
+
+
+def with_moments(state: MomentsState, moments: list[jax.Array | Coded]) -> MomentsState:
+    """The state with each leaf's V replaced."""
+    structure = jax.tree.structure(state.nu)
+    if isinstance(state, BlockMomentsState):
+        return state._replace(nu=jax.tree.unflatten(structure, moments))
+    nu = jax.tree.unflatten(structure, [variance for variance, _ in moments])
+    codes = jax.tree.unflatten(jax.tree.structure(state.codes), [codes for _, codes in moments])
+    return state._replace(nu=nu, codes=codes)
+
+
+def _as_codes(codes: jax.Array, bits: int) -> jax.Array:
+    """Codes come back as floats from an average over replicas, or from a cast of the whole state."""
+    dtype = encoding.CODE_TYPES[bits]
+    if jnp.issubdtype(codes.dtype, jnp.floating):
+        most = jnp.iinfo(dtype).max
+        return jnp.clip(jnp.round(trees.widened(codes)), -most, most).astype(dtype)
+    if codes.dtype != dtype:
+        raise _other_width(str(8 * codes.dtype.itemsize), bits)
+    return codes
+
+
+def _other_width(found: str, bits: int) -> ValueError:
+    return ValueError(f"`nu_bits` is {bits}, but the state was made with {found}. Move it over with ab.migrate.")

@@ -1,0 +1,161 @@
+"""Switches a running job from Adam to AdaBlock, and back."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from adablock_optax._src.basics import checks, states, trees
+from adablock_optax._src.basics.arithmetic import ratio
+from adablock_optax._src.basics.checks import Scalar
+from adablock_optax._src.basics.scopes import standard_promotion
+from adablock_optax._src.stages.moment_states import MOMENTS_STATES, BlockMomentsState, MomentsState
+from adablock_optax._src.switching import chains
+
+_WHY_NOT_MUON = (
+    "Muon keeps no second moment for its matrices, so there is nothing to start V from, and its momentum over an "
+    "empty V would give steps several times too long. Start from the new optimizer's init(params), with a schedule "
+    "that begins where Muon's stopped."
+)
+
+
+def _map_arrays(
+    function: Callable[[trees.Path, jax.Array, jax.Array], jax.Array], fresh: optax.Updates, old: optax.Updates
+) -> optax.Updates:
+    """Maps `function(path, fresh array, old array)` over two trees, however each is boxed. Built like `fresh`."""
+    old_arrays = trees.leaves_by_path(old)
+    if odd := old_arrays.keys() ^ trees.leaves_by_path(fresh).keys():
+        raise ValueError(f"Leaf '{trees.name_of(min(odd))}' is in only one of `adam_state` and AdaBlock's state.")
+
+    def one(keys: jax.tree_util.KeyPath, array: jax.Array) -> jax.Array:
+        path = trees.path_of(keys)
+        return chains.placed_like(array, function(path, array, old_arrays[path]))
+
+    return jax.tree.map_with_path(one, fresh)
+
+
+def _check_shapes(path: trees.Path, adams: tuple[int, ...], ours: tuple[int, ...]) -> None:
+    if adams != ours:
+        raise ValueError(f"Leaf '{trees.name_of(path)}' is {adams} for Adam, but {ours} for AdaBlock.")
+
+
+def _our_moments(
+    adam: optax.ScaleByAdamState, fresh: MomentsState, b1: Scalar, b2: Scalar, history: int
+) -> MomentsState:
+    """Moments whose bias-corrected values are Adam's, at a count of `history` or less. Codes stay at 0."""
+    steps = states.unboxed(adam.count)
+    count = jnp.minimum(steps, history)
+    first, second = (ratio(1 - rate**count, 1 - rate**steps) for rate in (b1, b2))
+    has_slots = isinstance(fresh, BlockMomentsState)
+
+    def diagonal(path: trees.Path, nu: jax.Array, old: jax.Array) -> jax.Array:
+        _check_shapes(path, old.shape, nu.shape[:-1] if has_slots else nu.shape)
+        variance = second * old.astype(nu.dtype)
+        return jnp.where(jnp.arange(nu.shape[-1]) == 0, variance[..., None], 0) if has_slots else variance
+
+    nu = _map_arrays(diagonal, fresh.nu, adam.nu)
+    mu = None if fresh.mu is None else _map_arrays(lambda path, new, old: first * old, fresh.mu, adam.mu)
+    scale = chains.filled(fresh.nu_scale, jnp.where(count > 0, ratio(1, 1 - b2**count), 1))
+    return fresh._replace(count=chains.filled(fresh.count, count), mu=mu, nu=nu, nu_scale=scale)
+
+
+def _adams_moments(ours: MomentsState, fresh: optax.ScaleByAdamState) -> optax.ScaleByAdamState:
+    if ours.mu is None:
+        raise ValueError("`state` has no first moment, which Adam needs. Its optimizer has no `b1`.")
+
+    def diagonal(path: trees.Path, nu: jax.Array, old: jax.Array) -> jax.Array:
+        variance = old[..., 0] if isinstance(ours, BlockMomentsState) else old
+        _check_shapes(path, nu.shape, variance.shape)
+        return variance
+
+    nu, mu = _map_arrays(diagonal, fresh.nu, ours.nu), _map_arrays(lambda path, new, old: old, fresh.mu, ours.mu)
+    return fresh._replace(count=chains.filled(fresh.count, states.unboxed(ours.count)), mu=mu, nu=nu)
+
+
+@standard_promotion
+def from_adam(
+    adam_state: optax.OptState,
+    fresh_state: optax.OptState,
+    *,
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.999,
+    history: int = 10,
+) -> optax.OptState:
+    """The state with which an AdaBlock optimizer takes over from Adam or AdamW, with no jump in step size.
+
+    V starts as Adam's diagonal, and counts as only `history` steps, so that new gradients soon fill in the rest.
+    Where gradients are strongly correlated, steps meanwhile dip by up to a third.
+    The states that both chains have are carried over: a schedule's position, `MultiSteps`' accumulator and the like.
+    Injected hyperparameters are the new optimizer's. Neither argument is changed. The state of
+    `optax.contrib.muon` is refused, since it has no second moment for its matrices.
+
+    Args:
+        adam_state: The running optimizer's whole state.
+        fresh_state: The new optimizer's `init(params)`. It must use bias correction, as it does by default.
+        b1: The `b1` of both optimizers.
+        b2: The `b2` of both optimizers.
+        history: How many steps Adam's moments count as. At Adam's true count, the blocks would take `1 / (1 - b2)`
+            steps to make a difference.
+
+    Examples:
+        >>> params, schedule = {"kernel": jnp.ones((4, 2))}, optax.cosine_decay_schedule(1e-3, 1000)
+        >>> adam_state = optax.adamw(schedule).init(params)  # And then some training.
+        >>> tx = ab.adablockw(schedule)
+        >>> state = ab.from_adam(adam_state, tx.init(params))
+    """
+    checks.decay_rate("b1", b1)
+    checks.decay_rate("b2", b2)
+    history = checks.static_int("history", history, 1)
+    advice = f" {_WHY_NOT_MUON}" if states.find(adam_state, optax.contrib.MuonState) else ""
+    if not (adams := states.find(adam_state, optax.ScaleByAdamState)):
+        raise ValueError(f"`adam_state` holds no optax.ScaleByAdamState.{advice}")
+    if not states.find(fresh_state, *MOMENTS_STATES):
+        raise ValueError("`fresh_state` holds no state of `block_moments`. Pass the new optimizer's init(params).")
+
+    def convert(old: optax.OptState | None, new: optax.OptState) -> MomentsState | None:
+        if isinstance(new, MomentsState) and isinstance(old, optax.ScaleByAdamState):
+            return _our_moments(old, new, b1, b2, history)
+        if isinstance(new, MomentsState) or (old is None and states.find(new, *MOMENTS_STATES)):
+            raise ValueError(
+                f"`adam_state` has no Adam state under the same wrappers as `fresh_state` has AdaBlock's.{advice}"
+            )
+        return None
+
+    return chains.carried_over(adam_state, fresh_state, convert, states.unboxed(adams[0][1].count))
+
+
+@standard_promotion
+def to_adam(state: optax.OptState, adam_state: optax.OptState) -> optax.OptState:
+    """The state that Adam or AdamW would have had after the same gradients.
+
+    m is Adam's, and so is V's diagonal, whatever the partition and `nu_bits`. The states that both chains have are
+    carried over, as in `from_adam`. After `from_adam`, the count is the shortened one, with which the bias-corrected
+    moments are still right. Neither argument is changed.
+
+    Where gradients are strongly correlated, Adam's steps are longer than AdaBlock's, by up to the root of the block
+    size. The V of `block_adabelief` and `block_adafom` is not Adam's, and their states do not show that.
+
+    Args:
+        state: The running optimizer's whole state.
+        adam_state: The new optimizer's `init(params)`. It must have the same `b1` and `b2`.
+
+    Examples:
+        >>> tx, params = ab.adablockw(1e-3, nu_bits=8), {"kernel": jnp.ones((4, 2))}
+        >>> _, state = tx.update(params, tx.init(params), params)
+        >>> int(ab.to_adam(state, optax.adamw(1e-3).init(params))[0].count)
+        1
+    """
+    if not (ours := states.find(state, *MOMENTS_STATES)):
+        raise ValueError("`state` holds no state of `block_moments`.")
+    if not states.find(adam_state, optax.ScaleByAdamState):
+        raise ValueError("`adam_state` holds no optax.ScaleByAdamState. Pass the new optimizer's init(params).")
+
+    def convert(old: optax.OptState | None, new: optax.OptState) -> optax.ScaleByAdamState | None:
+        if isinstance(old, MomentsState) and isinstance(new, optax.ScaleByAdamState):
+            return _adams_moments(old, new)
+        if old is None and states.find(new, optax.ScaleByAdamState):
+            raise ValueError("`state` has no AdaBlock state under the same wrappers as `adam_state` has Adam's.")
+        return None
+
+    return chains.carried_over(state, adam_state, convert, states.unboxed(ours[0][1].count))

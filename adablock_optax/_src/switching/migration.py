@@ -1,0 +1,168 @@
+"""Moves a running job to another partition, another `nu_bits` or a changed model."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from adablock_optax._src.basics import states, trees
+from adablock_optax._src.basics.arithmetic import nan_unless
+from adablock_optax._src.basics.scopes import standard_promotion
+from adablock_optax._src.partitions import resolve
+from adablock_optax._src.partitions.layouts import Layout
+from adablock_optax._src.solvers.problem import variance_of
+from adablock_optax._src.stages import moment_states
+from adablock_optax._src.stages.moment_states import MOMENTS_STATES, MomentsState
+from adablock_optax._src.stages.precondition import PreconditionState
+from adablock_optax._src.storage.encoding import Coded
+from adablock_optax._src.switching import chains, regrouping
+
+
+class _Leaf(NamedTuple):
+    layout: Layout
+    moment: jax.Array | Coded
+
+
+def _read(state: MomentsState, partition: resolve.Partition, names: str) -> tuple[dict[trees.Path, _Leaf], jax.Array]:
+    """The state's leaves by path, and whether its fingerprint is the partition's."""
+    try:
+        leaves, moments, _, valid = moment_states.read(state, partition)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{names} do not go together. {error}") from None
+    return {leaf.path: _Leaf(leaf.layout, moment) for leaf, moment in zip(leaves, moments, strict=True)}, valid
+
+
+@dataclasses.dataclass
+class _Migration:
+    """Converts the states of a chain in its order. `precondition`'s needs the leaves of the moments before it."""
+
+    old: resolve.Partition
+    new: resolve.Partition
+    gradients: dict[trees.Path, jax.Array]
+    before: dict[trees.Path, _Leaf] = dataclasses.field(default_factory=dict)
+    after: dict[trees.Path, _Leaf] = dataclasses.field(default_factory=dict)
+
+    def convert(self, old: optax.OptState | None, new: optax.OptState) -> optax.OptState | None:
+        if isinstance(new, MomentsState) and isinstance(old, MomentsState):
+            return self.moments(old, new)
+        if isinstance(new, MomentsState) or (old is None and states.find(new, *MOMENTS_STATES)):
+            raise ValueError("`state` has no AdaBlock state under the same wrappers as `new_state` has one.")
+        if isinstance(new, PreconditionState) and old is not None:
+            return self.peaks(old, new)
+        return None
+
+    def moments(self, old: MomentsState, new: MomentsState) -> MomentsState:
+        self.before, old_is_valid = _read(old, self.old, "`state` and `old`")
+        self.after, new_is_valid = _read(new, self.new, "`new_state` and `new`")
+        self.check_leaves()
+        if old.mu is None and new.mu is not None:
+            raise ValueError("`state` has no first moment, and `new_state` needs one.")
+
+        scale, moments = states.unboxed(old.nu_scale), []
+        for path, (layout, fresh) in self.after.items():
+            source = self.before.get(path) or self.added(path, scale)
+            codes = jax.ShapeDtypeStruct(fresh.codes.shape, fresh.codes.dtype) if isinstance(fresh, Coded) else None
+            moment = regrouping.moved_moment(source.moment, source.layout, layout, codes)
+            moments.append(jax.tree.map(chains.placed_like, fresh, _nan_unless(old_is_valid & new_is_valid, moment)))
+        return moment_states.with_moments(new, moments)._replace(
+            count=chains.filled(new.count, states.unboxed(old.count)),
+            mu=_replaced(new.mu, trees.leaves_by_path(old.mu)),
+            nu_scale=chains.filled(new.nu_scale, scale),
+        )
+
+    def peaks(self, old: PreconditionState, new: PreconditionState) -> PreconditionState:
+        moved = {}
+        for path, peaks in trees.leaves_by_path(None if new.peaks is None else old.peaks).items():
+            if path in self.after:
+                layout, moment = self.before[path]
+                moved[path] = regrouping.moved_peaks(trees.widened(peaks), moment, layout, self.after[path].layout)
+        return PreconditionState(_replaced(new.peaks, moved))
+
+    def check_leaves(self) -> None:
+        kept = [path for path in self.after if path in self.before]
+        if self.after and self.before and not kept:
+            examples = (trees.name_of(next(iter(leaves))) for leaves in (self.before, self.after))
+            raise ValueError("`state` and `new_state` share no leaf. Paths look like '{}' and '{}'.".format(*examples))
+        for path in kept:
+            if (old := self.before[path].layout.shape) != (new := self.after[path].layout.shape):
+                raise ValueError(f"Leaf '{trees.name_of(path)}' is {old} in `state`, but {new} in `new_state`.")
+
+    def added(self, path: trees.Path, scale: jax.Array) -> _Leaf:
+        """A diagonal V for a new leaf. With a V of 0 at a large count, its steps would be several times too long."""
+        layout, fresh = self.after[path]
+        variance = self.typical_variance(path)
+        if path in self.gradients:
+            gradient = trees.widened(trees.gradient_like(path, self.gradients[path], layout.shape))
+            measured = jnp.square(gradient).sum() / max(1, gradient.size) / scale
+            variance = jnp.where(measured > 0, measured, variance)  # Behind a layer of zeros, it starts at 0.
+        zeros = jnp.zeros_like(variance_of(fresh))
+        return _Leaf(Layout(layout.shape), (zeros + variance.astype(zeros.dtype))[..., None])
+
+    def typical_variance(self, path: trees.Path) -> jax.Array:
+        """The median of the mean variances of the old leaves that are most like this one, by name and shape."""
+        shape = self.after[path].layout.shape
+
+        def likeness(other: trees.Path) -> tuple[bool, ...]:
+            own = self.before[other].layout.shape
+            return len(own) == len(shape), other[-1:] == path[-1:], own == shape, other[-2:] == path[-2:]
+
+        candidates = [other for other, leaf in self.before.items() if 0 not in leaf.layout.shape]
+        best = max(map(likeness, candidates), default=None)
+        means = [variance_of(self.before[other].moment).mean() for other in candidates if likeness(other) == best]
+        return jnp.median(jnp.array(means or [0.0]))
+
+
+def _nan_unless(valid: jax.Array, moment: jax.Array | Coded) -> jax.Array | Coded:
+    if isinstance(moment, Coded):
+        return moment._replace(variance=nan_unless(valid, moment.variance))
+    return nan_unless(valid, moment)
+
+
+def _replaced(fresh: trees.Tree, arrays: dict[trees.Path, jax.Array]) -> trees.Tree:
+    """The tree with those of its arrays replaced that have an entry."""
+
+    def replace(keys: jax.tree_util.KeyPath, array: jax.Array) -> jax.Array:
+        return chains.placed_like(array, arrays.get(trees.path_of(keys), array))
+
+    return jax.tree.map_with_path(replace, fresh)
+
+
+@standard_promotion
+def migrate(
+    state: optax.OptState,
+    new_state: optax.OptState,
+    *,
+    old: resolve.Partition = None,
+    new: resolve.Partition = None,
+    gradients: optax.Updates | None = None,
+) -> optax.OptState:
+    """The state with which another AdaBlock optimizer goes on from this one, with no jump in step size.
+
+    The block size, the axes and `nu_bits` may all differ, and leaves may have been added or removed. Leaves are matched
+    by path. Every entry of V that both partitions hold is kept, and the others start at 0. The states that both
+    chains have are carried over, as in `from_adam`. Neither argument is changed.
+
+    An added leaf starts with m = 0, and with the mean variance of the old leaves that are most like it. That is a
+    guess, which V forgets in some `1 / (1 - b2)` steps. Pass `gradients` where it could be far off.
+
+    Args:
+        state: The running optimizer's whole state.
+        new_state: The new optimizer's `init(params)`. It must have the same `b1` and `b2`.
+        old: The running optimizer's partition. `block_size=n` is `fan_in(n)`, and None is the default.
+        new: The new optimizer's. A wrong `old` or `new` raises, or under jit gives NaN.
+        gradients: One gradient of the new model. Each added leaf's variance is then its mean square.
+
+    Examples:
+        >>> params = {"kernel": jnp.ones((32, 2))}
+        >>> state = ab.adablockw(1e-3).init(params)  # And then some training.
+        >>> tx = ab.adablockw(1e-3, block_size=8, nu_bits=8)
+        >>> state = ab.migrate(state, tx.init(params), old=ab.fan_in(16), new=ab.fan_in(8))
+    """
+    for name, own in (("state", state), ("new_state", new_state)):
+        if not states.find(own, *MOMENTS_STATES):
+            raise ValueError(f"`{name}` holds no state of `block_moments`. For Adam's, see from_adam and to_adam.")
+    old, new = (resolve.partition_from(None, partition) for partition in (old, new))
+    steps = states.unboxed(states.find(state, *MOMENTS_STATES)[0][1].count)
+    return chains.carried_over(state, new_state, _Migration(old, new, trees.leaves_by_path(gradients)).convert, steps)
