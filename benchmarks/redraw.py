@@ -1,4 +1,4 @@
-"""Redraws every plot in docs/figures, and every table in the manual, from the result files."""
+"""Redraws every plot in docs/figures, and every table in the manual and the README, from the result files."""
 
 import argparse
 import json
@@ -6,11 +6,13 @@ import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
+from benchmarks import overview
 from benchmarks.harness import report
 
 COLOURS = [*matplotlib.colormaps["tab10"].colors, "black", "gold"]
@@ -41,33 +43,40 @@ def draw(panels: report.Figure, path: Path) -> None:
     figure.savefig(path, dpi=90)
 
 
-def fill(page: Path, tables: Mapping[str, report.Table]) -> None:
-    """Rewrites what stands between each `<!-- table: NAME -->` and `<!-- end -->`."""
+def results_in(folder: Path) -> list[dict[str, Any]]:
+    """The contents of every result file."""
+    return [json.loads(path.read_text("utf-8")) for path in sorted(folder.glob("*.json"))]
+
+
+def tables_in(folder: Path) -> dict[str, report.Table]:
+    """Every table by its name, with the overviews that are made from them."""
+    tables = {name: rows for results in results_in(folder) for name, rows in results["tables"].items()}
+    return tables | overview.tables(tables)
+
+
+def filled(page: Path, tables: Mapping[str, report.Table]) -> str:
+    """The page's text, with what stands between each `<!-- table: NAME -->` and `<!-- end -->` written afresh."""
 
     def replacement(match: re.Match[str]) -> str:
         if match[1] not in tables:
             raise SystemExit(f"{page} shows the table '{match[1]}', which no result file has.")
-        return f"<!-- table: {match[1]} -->\n{report.table(tables[match[1]])}\n<!-- end -->"
+        return f"<!-- table: {match[1]} -->\n\n{report.table(tables[match[1]])}\n\n<!-- end -->"
 
-    page.write_text(
-        re.sub(r"<!-- table: (.+?) -->.*?<!-- end -->", replacement, page.read_text("utf-8"), flags=re.S), "utf-8"
-    )
+    return re.sub(r"<!-- table: (.+?) -->.*?<!-- end -->", replacement, page.read_text("utf-8"), flags=re.S)
 
 
 def main() -> None:
     """Reads every result file."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--results", type=Path, default=report.RESULTS)
-    parser.add_argument("--docs", type=Path, default=report.RESULTS.parent.parent / "docs")
+    parser.add_argument("--docs", type=Path, default=report.RESULTS.parent.parent / "docs", help="beside the README")
     args = parser.parse_args()
-    tables = {}
-    for path in sorted(args.results.glob("*.json")):
-        results = json.loads(path.read_text("utf-8"))
-        tables |= results["tables"]
+    for results in results_in(args.results):
         for name, panels in results["figures"].items():
             draw(panels, args.docs / "figures" / f"{name.replace(' ', '-')}.png")
-    for page in args.docs.rglob("*.md"):
-        fill(page, tables)
+    tables = tables_in(args.results)
+    for page in [*args.docs.rglob("*.md"), *args.docs.parent.glob("README.md")]:
+        page.write_text(filled(page, tables), "utf-8")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 """The docstrings' examples, the manual's code and links, and the notebooks."""
 
 import doctest
+import inspect
 import re
-import runpy
 from types import SimpleNamespace
 
 import jax
@@ -13,9 +13,10 @@ import optax
 import pytest
 
 import adablock_optax as ab
+from tests.family import OPTIONS
 from tests.helpers import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(page for page in (ROOT / "docs").rglob("*.md") if page.name != "api.md")]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 NAMES = {"ab": ab, "jax": jax, "jnp": jnp, "optax": optax}
 
 
@@ -27,10 +28,17 @@ def test_docstring_example(name):
     assert not failed
 
 
-def test_the_api_reference_is_current_and_complete():
-    built = runpy.run_path(str(ROOT / "docs" / "build_api.py"))["page"]()
-    assert (ROOT / "docs" / "api.md").read_text("utf-8") == built, "Run python docs/build_api.py"
-    assert sorted(re.findall(r"^### (\w+)", built, flags=re.M)) == sorted(ab.__all__)
+def test_the_api_reference_lists_every_public_name():
+    listed = re.findall(r"^::: adablock_optax\.(\w+)", (ROOT / "docs" / "api.md").read_text("utf-8"), flags=re.M)
+    assert sorted(listed) == sorted(ab.__all__)
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_an_optimizers_docstring_stands_alone(name):
+    text = inspect.getdoc(getattr(ab, name))
+    explained = re.findall(r"^    (\w+): ", text.split("Args:")[1].split("Returns:")[0], flags=re.M)
+    assert explained == list(inspect.signature(getattr(ab, name)).parameters)
+    assert f"ab.{name}(" in text.split("Examples:")[1]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,0 +1,6 @@
+"""Placeholder."""
+
+
+def tables(t: dict) -> dict:
+    """None yet."""
+    return {}
