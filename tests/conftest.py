@@ -24,6 +24,17 @@ def pytest_configure(config):
         jax.config.update("jax_num_cpu_devices", 8)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a test that is marked as a matrix, every case but the first is exhaustive."""
+    begun = set()
+    for item in items:
+        if item.get_closest_marker("matrix"):
+            if item.function in begun:
+                item.add_marker("exhaustive")
+            begun.add(item.function)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("several_devices") and item.config.getoption("--as-users"):
         pytest.skip("needs several devices")

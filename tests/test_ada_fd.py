@@ -118,6 +118,7 @@ def test_regret_bounds(factory):
     ("l1", "l2", "delta", "compensate"),
     [(0.2, 0, 0.3, False), (0, 0.5, 0.3, False), (0.2, 0.5, 0.3, True), (0.2, 0, 0.02, False)],
 )
+@pytest.mark.matrix
 def test_prox_matches_a_convex_solver(factory, l1, l2, delta, compensate):
     gradients, start, rate = 3 * decaying(12, 20) + 0.3, normal(20, seed=3), 0.7
     tx = factory(rate, 5, delta, l1=l1, l2=l2, compensate=compensate)
@@ -151,6 +152,7 @@ def test_flatten_gives_one_sketch_for_the_model():
 
 @pytest.mark.parametrize("l1", [0.0, 0.1])
 @pytest.mark.parametrize("bad", [np.inf, np.nan, 1e20])
+@pytest.mark.matrix
 def test_a_wild_gradient_returns_and_stays_in_its_leaf(bad, l1):
     gradients = {"wild": normal(6, 9), "calm": normal(6, 9, seed=1)}
     expected, _ = run(ab.ada_fd(0.1, 4, l1=l1), gradients)

@@ -46,6 +46,7 @@ def test_each_leaf_gets_its_own_solution():
 
 
 @pytest.mark.parametrize("name", ["radablock_clip", "block_amsgrad", "ada_fd_dual_averaging"])
+@pytest.mark.matrix
 def test_masks_bounds_and_peaks_stay_with_their_leaves(name):
     tx, gradients = (
         make(name, None if "fd" in name else "eigh"),
@@ -93,6 +94,7 @@ def test_derivatives_under_vmap(x64):
 @pytest.mark.several_devices
 @both_meshes
 @pytest.mark.parametrize("context", [True, False])
+@pytest.mark.matrix
 def test_equal_shapes_keep_their_different_shardings(kind, context):
     mesh, tx = jax.make_mesh((2,), ("x",), (kind,)), make("adablock", "eigh")
     shardings = [NamedSharding(mesh, spec) for spec in [P("x"), P(None, "x")] * 3]

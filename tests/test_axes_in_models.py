@@ -170,6 +170,7 @@ class Adapted(nnx.Module):
 
 @pytest.mark.parametrize("trained", [nnx.Param, nnx.LoRAParam])
 @pytest.mark.parametrize("ours", [True, False], ids=["adablock_muon", "optax's muon"])
+@pytest.mark.matrix
 def test_nnx(trained, ours):
     model = Adapted(nnx.Rngs(0))
     graph, params, rest = nnx.split(model, trained, ...)
@@ -319,6 +320,7 @@ def test_a_state_outlives_an_added_layer_but_not_an_amended_axis():
 
 
 @pytest.mark.parametrize("sharded", [False, pytest.param(True, marks=pytest.mark.several_devices)])
+@pytest.mark.matrix
 def test_diagnostics_by_layer_are_the_unstacked_models(sharded):
     def report(loss, gradients, by_layer):
         partition = ab.fan_in(4, axes=traced(loss, gradients))

@@ -33,6 +33,7 @@ def through_orbax(state, template, folder):
 
 @every_optimizer
 @pytest.mark.parametrize("through", [through_flax, through_orbax])
+@pytest.mark.matrix
 def test_resumes_bit_for_bit(name, through, tmp_path):
     params, state = take_steps(make(name), tree(), [1, 2])
     restored = through(state, make(name).init(params), tmp_path)
@@ -137,6 +138,7 @@ def test_version_1_sketch_resumes(name):
 
 
 @pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.matrix
 def test_version_1_state_of_a_whole_model_takes_the_steps_that_it_would_have(name):
     saved, gradients = (released.load(FIXTURES / "v1" / "model" / f"{stem}.msgpack") for stem in (name, "gradients"))
     tx = released.optimizer(name)

@@ -35,6 +35,7 @@ def test_the_mask_passes_over_each_leaf_at_times(name):
 
 
 @every_optimizer
+@pytest.mark.matrix
 def test_converges_on_a_parabola_and_on_rosenbrock(name):
     def loss(x):
         (a, b), bowl = x["valley"][:, 0], x["bowl"][:, 0]
@@ -49,6 +50,7 @@ def test_converges_on_a_parabola_and_on_rosenbrock(name):
 
 
 @every_optimizer
+@pytest.mark.matrix
 def test_jit_compiles_once_donates_and_ignores_unknown_keywords(name):
     tx = make(name)
     chex.clear_trace_counter()
@@ -69,6 +71,7 @@ def test_jit_compiles_once_donates_and_ignores_unknown_keywords(name):
 
 @every_optimizer
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+@pytest.mark.matrix
 def test_state_types_are_the_same_after_a_step(name, dtype):
     with jax.enable_x64(dtype == "float64"):
         tx, params = make(name), tree(0, dtype)
@@ -137,6 +140,7 @@ def test_flatten(name):
 
 
 @every_optimizer
+@pytest.mark.matrix
 def test_multi_steps_inside_apply_if_finite_inside_scan(name):
     tx = optax.apply_if_finite(optax.MultiSteps(make(name), 2).gradient_transformation(), 5)
     spoiled = optax.tree.scale(jnp.nan, tree())
@@ -151,6 +155,7 @@ def test_multi_steps_inside_apply_if_finite_inside_scan(name):
 
 
 @pytest.mark.parametrize("name", [name for name in OPTIONS if not name.startswith("scale_by")])
+@pytest.mark.matrix
 def test_inject_hyperparams(name):
     static = {"static_args": "sketch_size"} if "fd" in name else {}
     tx = optax.inject_hyperparams(getattr(ab, name), **static)(learning_rate=0.0, **OPTIONS[name])
@@ -198,6 +203,7 @@ def test_a_counter_at_its_maximum_stays_there(name):
 
 
 @every_path
+@pytest.mark.matrix
 def test_vmap_over_learning_rates(name, solver):
     def train(rate):
         return minimize(make(name, solver, rate), lambda x: jnp.sum(jnp.cos(x * normal(8, 3))), tree()["kernel"], 3)
@@ -217,6 +223,7 @@ def weighted_steps(tx, gradients):
 @pytest.mark.parametrize(
     "name", ["adablock", "radablock_clip", "block_amsgrad", "adablock_muon with both options", "ada_fd"]
 )
+@pytest.mark.matrix
 def test_grad_matches_finite_differences(name, x64):
     """The columns are blocks: a general one, one of rank 1, one with repeated eigenvalues, and one of zeros."""
     gradients = normal(6, 4, 4).astype(float)

@@ -59,6 +59,7 @@ def lowered(tx, params, platform="cpu"):
 
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(("name", "maths"), [("adablock", {}), ("block_amsgrad", {"amsgrad": True})])
+@pytest.mark.matrix
 def test_auto_takes_a_right_library(use, emulated, name, maths):
     solver, gradients, tx = use(emulated), normal(24, 13, 5), getattr(ab, name)(-1.0, block_size=6)
     updates, _ = run(tx, gradients)
@@ -195,6 +196,7 @@ def compiled(tmp_path_factory):
 
 
 @needs_nvcc
+@pytest.mark.exhaustive
 def test_blocks_of_up_to_64_stay_in_registers(compiled):
     kernels = re.findall(r"TeamILi(\d+)E.*\n.*?(\d+) bytes stack frame, (\d+) bytes spill", compiled[1])
     assert {int(size) for size, stack, spilled in kernels if stack == spilled == "0"} == {4, 8, 16, 32, 64}

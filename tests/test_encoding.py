@@ -42,6 +42,7 @@ def blocks_of(moments, blocks):
 
 @both_solvers
 @pytest.mark.parametrize(("layout", "bits"), [*((layout, 8) for layout in LAYOUTS), ("short last block", 16)])
+@pytest.mark.matrix
 def test_a_step_follows_the_documented_format(layout, bits, solver):
     rule, shape, blocks = LAYOUTS[layout]
     tx, gradients = ab.scale_by_adablock(b2=0.95, partition=rule, solver=solver, nu_bits=bits), correlated(40, *shape)
@@ -78,6 +79,7 @@ def test_a_step_follows_the_documented_format(layout, bits, solver):
     ],
 )
 @both_solvers
+@pytest.mark.matrix
 def test_16_bits_take_the_true_steps_with_every_stage(name, options, maths, solver):
     gradients = correlated(40, 11, 3)
     found, _ = run(getattr(ab, name)(1.0, block_size=4, solver=solver, nu_bits=16, **options), gradients)
@@ -144,6 +146,7 @@ def hard_gradients(size):
         (16, 16, "native", "float32"),
     ],
 )
+@pytest.mark.matrix
 def test_steps_stay_bounded_while_v_is_singular_and_on_nearly_equal_coordinates(size, bits, solver, dtype):
     with jax.enable_x64(dtype == "float64"):
         for name, gradients in hard_gradients(size).items():
@@ -265,6 +268,7 @@ def test_derivatives_are_refused_except_where_they_do_not_pass_through_v(solver)
 
 @both_widths
 @both_solvers
+@pytest.mark.matrix
 def test_a_released_state_in_codes_takes_the_steps_that_it_would_have(bits, solver):
     saved = released.load(FIXTURES / "v2" / "model" / f"adablockw-{bits}.msgpack")
     tx = ab.adablockw(0.01, nu_bits=bits, solver=solver)

@@ -29,6 +29,7 @@ def averaged_over_three_replicas(state):
 
 
 @every_optimizer
+@pytest.mark.matrix
 def test_a_state_that_was_zeroed_ravelled_or_averaged(name):
     tx = make(name)
     params, state = take_steps(tx, tree(), range(1, 9))
@@ -50,6 +51,7 @@ def test_a_state_that_was_zeroed_ravelled_or_averaged(name):
     ],
     ids=["default", "by path", "pytree"],
 )
+@pytest.mark.matrix
 def test_a_layer_added_by_a_partial_restore(before, after, tmp_path):
     def model(seed, names=("a", "b")):
         return {name: normal(*{"a": (20, 3), "b": (3, 5), "added": (7, 2)}[name], seed=seed) for name in names}

@@ -49,6 +49,7 @@ def trained_on_plain_arrays(tx, params, steps=3):
 
 @each_kind_of_state
 @boxed_or_not
+@pytest.mark.matrix
 def test_linen_train_state(name, boxed, mesh):
     init = nn.initializers.lecun_normal()
     model = nn.Dense(4, kernel_init=nn.with_partitioning(init, (None, "model")) if boxed else init)
@@ -65,6 +66,7 @@ def test_linen_train_state(name, boxed, mesh):
 
 @each_kind_of_state
 @boxed_or_not
+@pytest.mark.matrix
 def test_nnx_optimizer(name, boxed, mesh):
     init = nnx.initializers.lecun_normal()
     model = nnx.Linear(
@@ -102,6 +104,7 @@ def test_nnx_paths_and_a_switch_from_adam():
 
 
 @each_kind_of_state
+@pytest.mark.matrix
 def test_equinox(name):
     model, tx = eqx.nn.MLP(8, 4, 4, depth=0, key=jax.random.key(0)), make(name)
     expected = trained_on_plain_arrays(tx, {"kernel": model.layers[0].weight.T, "bias": model.layers[0].bias})

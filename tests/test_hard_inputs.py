@@ -39,6 +39,7 @@ def test_a_regression_with_one_raw_feature(solver, scale):
 
 @both_solvers
 @pytest.mark.parametrize("name", ["adablock", "adablock_clip", "block_amsgrad", "block_adagrad", "block_adabelief"])
+@pytest.mark.matrix
 def test_a_spike_in_one_coordinate_leaves_the_others_their_steps(name, solver):
     calm = normal(400, 4, 20)
     spiked = calm.copy()
@@ -50,6 +51,7 @@ def test_a_spike_in_one_coordinate_leaves_the_others_their_steps(name, solver):
 @both_solvers
 @pytest.mark.parametrize("eps", [0.0, 1e-8, 1e-3, 1.0, 1e3])
 @pytest.mark.parametrize("bounds", [None, (0.0, 2.0), (0.01, 50.0), (3.0, 3.0)])
+@pytest.mark.matrix
 def test_uncorrelated_coordinates_of_any_size_get_adams_step(solver, eps, bounds):
     scales = np.array([1e4, 1, 1e-3, 30, 1e-7, 1e3])
     gradients = (np.eye(6) * scales)[..., None].astype("f")  # One coordinate at a time, so that V stays diagonal.
@@ -92,6 +94,7 @@ def test_bounds_hold_in_the_original_coordinates(solver, bounds):
 
 
 @pytest.mark.parametrize("name", ["adablock", "block_amsgrad", "adablock_clip"])
+@pytest.mark.matrix
 def test_the_derivative_of_a_lifted_block(name, x64):
     scales, tx = np.array([1e9, 1, 3, 1e8])[:, None], make(name, eps=0.1)
     gradients, direction, weights = (normal(9, 4, 1, seed=seed).astype(float) for seed in range(3))
@@ -107,6 +110,7 @@ def test_the_derivative_of_a_lifted_block(name, x64):
 
 
 @pytest.mark.parametrize(("width", "rows", "compensate"), [(16, 20, False), (64, 8, False), (64, 40, True)])
+@pytest.mark.matrix
 def test_a_sketch_after_a_spike_or_beside_a_raw_feature(width, rows, compensate):
     cases = [((50,), 1e5), ((50,), 1e8), ((50, 3), 1e8), ((slice(None), 3), 1e4)]
     tx = ab.scale_by_ada_fd(rows, compensate=compensate)
@@ -142,6 +146,7 @@ def test_steps_stay_short_after_a_checkpoint_was_rounded_to_bfloat16(solver, nam
 
 
 @every_optimizer
+@pytest.mark.matrix
 def test_a_state_left_in_bfloat16_is_widened(name):
     params, state = take_steps(make(name), tree(), [1, 2])
     found, expected = (take_steps(make(name), params, [3], rounded(state, back)) for back in ("bfloat16", "float32"))

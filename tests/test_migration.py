@@ -63,6 +63,7 @@ def within(blocks):
         ("16", "16", 16, 8),
     ],
 )
+@pytest.mark.matrix
 def test_every_entry_that_both_partitions_hold_is_kept(old, new, old_bits, new_bits):
     gradients = correlated(60, *SHAPE)
     state, moved = switched(gradients, old, new, old_bits, new_bits)
@@ -105,6 +106,7 @@ def test_with_nothing_to_change_no_bit_changes(bits):
         ("diagonal", "5", 32, 32, 600, ab.block_amsgrad),
     ],
 )
+@pytest.mark.matrix
 def test_the_steps_length_does_not_jump(old, new, old_bits, new_bits, steps, factory):
     gradients = normal(steps + 30, *SHAPE) + normal(steps + 30, 1, *SHAPE[1:], seed=1)
     if factory is ab.block_amsgrad:
@@ -165,6 +167,7 @@ def test_a_run_adopts_traced_axes_under_nnx():
 
 @pytest.mark.several_devices
 @both_meshes
+@pytest.mark.matrix
 def test_a_sharded_state_stays_sharded(kind):
     gradients, old, new = correlated(20, 8, 12), ab.Blocks(4, 0), ab.Blocks(3, 1)
     before, after = ab.block_amsgrad(0.1, partition=old), ab.block_amsgrad(0.1, partition=new, nu_bits=16)

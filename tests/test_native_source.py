@@ -123,6 +123,7 @@ def sanitized(tmp_path_factory):
 
 @both_dtypes
 @pytest.mark.parametrize("kernel", toolchain.cpu_kernels())
+@pytest.mark.matrix
 def test_cpu_kernels_on_random_shapes(sanitized, kernel, dtype):
     check([sanitized, kernel], dtype)
 
@@ -132,6 +133,7 @@ def test_cpu_kernels_on_random_shapes(sanitized, kernel, dtype):
     [(MEMORY_SANITIZERS, SIZES), (("-fsanitize=thread",), (3, 8, 16, 25, 33, 65))],
     ids=["memory", "races"],
 )
+@pytest.mark.exhaustive
 def test_the_cuda_kernel_on_random_shapes(tmp_path, sanitizers, sizes):
     compiler = [*toolchain.compiler("cpu"), "-Og", *sanitizers, "-DEMULATE_CUDA", "-I", NATIVE / "emulated"]
     check([build_driver(tmp_path, compiler, {}), "cuda"], sizes=sizes)

@@ -48,6 +48,7 @@ def test_singular_spiky_and_extreme_gradients(method, eps):
 
 @methods
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.matrix
 def test_the_same_gradient_for_30_000_steps(method, dtype):
     updates, _ = repeat(method(), normal(SIZE, 2), dtype)
     np.testing.assert_allclose(np.linalg.norm(updates, axis=1), 1, rtol=0.02)

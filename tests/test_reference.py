@@ -41,6 +41,7 @@ def block_cases(draw):
 @both_solvers
 @settings(max_examples=25)
 @given(case=block_cases(), seed=st.integers(0, 99))
+@pytest.mark.matrix
 def test_blocks_of_any_shape_axis_and_size(solver, case, seed):
     shape, size, axis = case
     check(ab.Blocks(size, axis), reference.runs(shape, size, axis), shape, solver, seed)
@@ -48,6 +49,7 @@ def test_blocks_of_any_shape_axis_and_size(solver, case, seed):
 
 @both_solvers
 @pytest.mark.parametrize("size", [2, 3, 10, 16, 25, 32, 64, 128])
+@pytest.mark.matrix
 def test_sizes_with_a_short_last_block(solver, size):
     shape = (size + size // 2, 37 if size <= 32 else 2)
     check(ab.Blocks(size, 0), reference.runs(shape, size, 0), shape, solver)
@@ -56,6 +58,7 @@ def test_sizes_with_a_short_last_block(solver, size):
 @both_solvers
 @settings(max_examples=5)
 @given(shape=st.lists(st.integers(2, 5), min_size=1, max_size=3), count=st.integers(1, 6), seed=st.integers(0, 99))
+@pytest.mark.matrix
 def test_groups(solver, shape, count, seed):
     labels = 7 * np.random.default_rng(seed).integers(count, size=shape) - 9
     check(ab.Groups(labels), reference.groups(labels), tuple(shape), solver, seed)

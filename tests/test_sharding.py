@@ -43,6 +43,7 @@ def assert_sharded_like(state, mesh, spec):
 
 @every_path
 @both_meshes
+@pytest.mark.matrix
 def test_shards_of_whole_blocks_need_no_collectives(name, solver, kind):
     mesh, spec, gradients = jax.make_mesh((2, 4), ("x", "y"), (kind, kind)), P("x", "y"), normal(8, 24, 20)
     tx = make(name, solver)
@@ -70,6 +71,7 @@ def test_shards_of_whole_blocks_need_no_collectives(name, solver, kind):
     ],
     ids=["float16", "ragged", "two axes", "groups"],
 )
+@pytest.mark.matrix
 def test_shards_that_cut_blocks_still_work(solver, kind, rule, shape, spec, dtype):
     mesh, tx = jax.make_mesh((8,), ("x",), (kind,)), ab.adablock(0.1, partition=rule, solver=solver)
     gradients = normal(9, *shape).astype(dtype)
@@ -82,6 +84,7 @@ def test_shards_that_cut_blocks_still_work(solver, kind, rule, shape, spec, dtyp
 
 @pytest.mark.parametrize("name", ["adablock", "adablock_muon", "adablock_muon with both options", "ada_fd"])
 @both_meshes
+@pytest.mark.matrix
 def test_a_mesh_that_only_the_arrays_know(name, kind):
     mesh, gradients, tx = jax.make_mesh((4,), ("x",), (kind,)), normal(8, 8, 12), make(name)
     updates, state, text = sharded_run(tx, gradients, mesh, P(None, "x"), context=False)
@@ -129,6 +132,7 @@ def scanned(tx, gradients):
 
 
 @every_path
+@pytest.mark.matrix
 def test_pmap_replicas_agree_and_draw_the_same_layers(name, solver):
     tx = make(name, solver, **({"num_layers": 1} if name.startswith("rada") else {}))
     gradients = [normal(2, 8, 4, 3, seed=n) for n in range(2)]
@@ -141,6 +145,7 @@ def test_pmap_replicas_agree_and_draw_the_same_layers(name, solver):
 
 
 @every_path
+@pytest.mark.matrix
 def test_shard_map_runs_on_each_shard(name, solver):
     mesh, gradients, tx = jax.make_mesh((2,), ("x",), (AxisType.Auto,)), normal(8, 8, 6), make(name, solver)
     spec = P(None, None, "x")
@@ -152,6 +157,7 @@ def test_shard_map_runs_on_each_shard(name, solver):
 @pytest.mark.parametrize(("name", "solver"), [("adablock", "native"), ("block_amsgrad", "eigh"), ("ada_fd", None)])
 @both_meshes
 @pytest.mark.parametrize("spec", [P("x"), P("x", None, None, "y")], ids=["members", "members and leaves"])
+@pytest.mark.matrix
 def test_an_ensemble_spread_over_devices(name, solver, kind, spec):
     mesh, gradients, tx = jax.make_mesh((2, 2), ("x", "y"), (kind, kind)), normal(4, 8, 8, 6), make(name, solver)
     with jax.set_mesh(mesh):

@@ -68,6 +68,7 @@ def test_the_floor_holds_within_a_factor_of_two(solver, bounds):
 @both_solvers
 @pytest.mark.parametrize("size", [2, 5, 16, 33, 70])
 @pytest.mark.parametrize("bounds", [None, (1.5, 8.0)])
+@pytest.mark.matrix
 def test_float64_is_accurate_on_well_conditioned_blocks(solver, size, bounds, x64):
     rng = np.random.default_rng(0)
     spectra = [np.geomspace(1e-3, 1, size), np.ones(size), 1 + 1e-12 * np.arange(size), rng.uniform(0.01, 1, size)]
@@ -110,6 +111,7 @@ def test_the_workspace_does_not_grow_with_the_block_matrices(solver, rows):
 
 
 @both_solvers
+@pytest.mark.matrix
 def test_many_large_solves_in_one_jit_do_not_deadlock(solver):
     script = f"""
 import jax, jax.numpy as jnp, adablock_optax as ab
@@ -174,6 +176,7 @@ def test_the_native_boundary_checks_what_it_adds_to(change, message):
 
 @every_optimizer
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.matrix
 def test_lowers_for_accelerators_with_no_host_callback(name, platform):
     tx = make(name, l1=0.1) if name == "ada_fd" else make(name)
     text = jax.jit(tx.update).trace(tree(), tx.init(tree()), tree()).lower(lowering_platforms=(platform,)).as_text()

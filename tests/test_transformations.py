@@ -28,6 +28,7 @@ def strict_modes():
 
 
 @every_optimizer
+@pytest.mark.matrix
 def test_strict_modes(name):
     expected, _ = take_steps(make(name), tree(), [1, 2])
     with strict_modes():
@@ -37,6 +38,7 @@ def test_strict_modes(name):
 
 
 @every_path
+@pytest.mark.matrix
 def test_strict_modes_with_jit_disabled_as_when_hunting_a_nan(name, solver):
     expected, _ = take_steps(make(name, solver), tree(), [1])
     with strict_modes(), jax.disable_jit():
@@ -51,6 +53,7 @@ def without_derivative(function):
 
 
 @every_path
+@pytest.mark.matrix
 def test_strict_modes_under_jit_vmap_and_grad(name, solver):
     tx, gradients = make(name, solver, **({"l1": 0.1} if "fd" in name else {})), jnp.asarray(normal(2, 4, 3))
 
@@ -98,6 +101,7 @@ def test_second_derivatives_of_diagonal_leaves_are_right(x64):
 
 
 @pytest.mark.parametrize(("rates", "options"), [(8, "sketch_size=64"), (256, "")])
+@pytest.mark.matrix
 def test_a_sketch_under_vmap_does_not_deadlock(rates, options):
     script = f"""
 import jax, jax.numpy as jnp, numpy as np, adablock_optax as ab
@@ -116,6 +120,7 @@ print("finished")
 
 
 @every_path
+@pytest.mark.matrix
 def test_vmap_enlarges_no_lapack_call(name, solver):
     tx, gradients = make(name, solver, **({"l1": 0.1} if "fd" in name else {})), normal(77, 8, 3)
     differentiate = without_derivative if "bits" in name else jax.grad
@@ -151,6 +156,7 @@ for solver in sys.argv[2:]:
 
 
 @pytest.mark.parametrize(("kind", "option"), [("Explicit", "0"), ("Auto", "1")])
+@pytest.mark.matrix
 def test_a_second_run_on_two_devices_finds_its_step_in_the_persistent_cache(kind, option, tmp_path):
     settings = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_REMOVE_CUSTOM_PARTITIONING_PTR_FROM_CACHE_KEY": option}
     for _ in range(2):

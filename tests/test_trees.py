@@ -60,6 +60,7 @@ def test_a_gradient_of_another_shape_is_refused_by_path(name):
 
 @both_solvers
 @pytest.mark.parametrize("partition", [ab.fan_in(4), ab.paper_partition(4)])
+@pytest.mark.matrix
 def test_stacked_layers_never_mix(solver, partition):
     shapes = {
         "mlp": {"kernel": (6, 4), "bias": (4,)},

@@ -2,7 +2,7 @@
 
 Muon is tuned first, and that also sets the rates of the AdamW that every optimizer uses for the embedding and the head.
 The others start from its setting. All then run on fresh seeds, and Muon also at other lengths, until two lengths
-bracket each one's loss. A wider model starts from the narrower one's settings, and tunes the rate again.
+bracket each one's loss. A wider model or a larger batch starts from the first preset's settings.
 """
 
 import math
@@ -32,18 +32,27 @@ Tuning = dict[str, tuple[Setting, int]]
 
 
 class Preset(NamedTuple):
-    """A model and its budget. With `follows`, tuning starts from that preset's settings, and moves only the rate."""
+    """A model and its budget. With `follows`, tuning starts from that preset's settings, and moves `retunes`."""
 
     task: Callable[[Path | None], Task]
     steps: int
     optimizers: Sequence[str] = tuple(FIELD)
     seeds: Sequence[int] = FRESH_SEEDS
     follows: str | None = None
+    retunes: Sequence[str] = ("fine rate",)
 
 
 PRESETS = {
     "128": Preset(lambda folder: modern.on_source_code(128), 400),
     "256": Preset(lambda folder: modern.on_source_code(256), 400, ("Muon", BEST), FRESH_SEEDS[:3], "128"),
+    "128-large-batch": Preset(
+        lambda folder: modern.on_source_code(128, batch_size=128),
+        400,
+        ("Muon", BEST),
+        FRESH_SEEDS[:3],
+        "128",
+        ("fine rate", "b1"),
+    ),
     "gpt2-small": Preset(modern.gpt2_small, 3000),
 }
 
@@ -135,7 +144,7 @@ def leads_table(study: Study, tuned: Tuning) -> report.Table:
 def main() -> None:
     """Runs what is not yet recorded, and then times the steps."""
     parser = cli.parser(__doc__, PRESETS)
-    parser.set_defaults(only=["128", "256"])
+    parser.set_defaults(only=["128", "256", "128-large-batch"])
     parser.add_argument("--steps", type=int, help="the length of a run, in place of each preset's own")
     parser.add_argument("--no-timing", action="store_true", help="only train, as on a busy machine")
     args = parser.parse_args()
@@ -145,7 +154,7 @@ def main() -> None:
         first_study = open_study(preset.follows, args.data, args.results) if preset.follows else study
         tuned = tune_all(first_study, args.steps or preset.steps)
         if preset.follows:
-            tuned = {name: descent.tune(study, name, tuned[name][0], ["fine rate"]) for name in preset.optimizers}
+            tuned = {name: descent.tune(study, name, tuned[name][0], preset.retunes) for name in preset.optimizers}
         tables = {f"{stem}-settings": settings_table(tuned)}
         if not preset.follows:
             tables[f"{stem}-leads"] = leads_table(study, tuned)
