@@ -71,9 +71,9 @@ def main() -> None:
     parser.add_argument("--results", type=Path, default=report.RESULTS)
     parser.add_argument("--docs", type=Path, default=report.RESULTS.parent.parent / "docs", help="beside the README")
     args = parser.parse_args()
-    for results in results_in(args.results):
-        for name, panels in results["figures"].items():
-            draw(panels, args.docs / "figures" / f"{name.replace(' ', '-')}.png")
+    figures = {name: panels for results in results_in(args.results) for name, panels in results["figures"].items()}
+    for name, panels in (figures | overview.figures(figures)).items():
+        draw(panels, args.docs / "figures" / f"{name.replace(' ', '-')}.png")
     tables = tables_in(args.results)
     for page in [*args.docs.rglob("*.md"), *args.docs.parent.glob("README.md")]:
         page.write_text(filled(page, tables), "utf-8")

@@ -13,7 +13,7 @@ import scipy.special
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
-from benchmarks import growth
+from benchmarks import growth, overview
 from benchmarks.harness import data, descent, ladder, traffic
 from benchmarks.harness.study import Study
 from benchmarks.harness.training import Knobs, Setting, Task, Trainer
@@ -239,3 +239,12 @@ def test_traffic_counts_a_loops_every_turn():
 def test_adablock_exchanges_nothing_where_muon_does():
     assert growth.exchanged("AdaBlock-16", 128, axis=0) == 0
     assert growth.exchanged("Muon", 128, axis=1) == 4 * (1 + 5 * 128**2)  # A norm, and a Gram matrix in each iteration.
+
+
+def test_the_overview_divides_the_chosen_optimizers_costs_by_its_rivals():
+    rows = [
+        {"optimizer": "Adam", "fewer steps": "1.00×", "ms a step": "10.0", "state, kB": "100"},
+        {"optimizer": overview.WIDE, "fewer steps": "4.00×", "ms a step": "20.0", "state, kB": "900"},
+    ]
+    (row,) = overview.tables({"lora": rows})["headline"]
+    assert [row["Steps to the same loss"], row["Time to it"], row["State"]] == ["0.25×", "0.50×", "9×"]

@@ -1,6 +1,6 @@
 """Builds an sdist, and from it a manylinux wheel that holds the CPU and CUDA libraries. Then it tries the wheel.
 
-It needs the `dev` extra, a C++17 compiler, patchelf, and nvcc from the `cuda` extra or on the PATH. It uploads nothing.
+It needs the `dev` extra, a C++17 compiler, and nvcc from the `cuda` extra or on the PATH. It uploads nothing.
 """
 
 import argparse
@@ -39,7 +39,6 @@ def run(*command: str | Path, **options: object) -> None:
 def check_tools() -> None:
     """Says what is missing before minutes have been spent."""
     missing = [shlex.join(toolchain.compiler(name)) for name in toolchain.PLATFORMS if not toolchain.has_compiler(name)]
-    missing += [] if shutil.which("patchelf") else ["patchelf"]
     if missing:
         raise SystemExit(f"A release needs {' and '.join(missing)}, which could not be found.")
 
@@ -75,7 +74,8 @@ def main() -> None:
         (sdist,), (plain_wheel,) = built.glob("*.tar.gz"), built.glob("*.whl")
         check_libraries(plain_wheel)
 
-        run(sys.executable, "-m", "auditwheel", "repair", "--wheel-dir", repaired, plain_wheel)
+        # The libraries link only to what every manylinux system has, so nothing needs patching.
+        run(sys.executable, "-m", "auditwheel", "repair", "--patcher=none", "--wheel-dir", repaired, plain_wheel)
         (wheel,) = repaired.glob("*manylinux*.whl")
         run(sys.executable, "-m", "auditwheel", "show", wheel)
         try_without_compiler(wheel, environment)
