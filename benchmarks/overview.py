@@ -31,7 +31,7 @@ BEST = "AdaBlock-32 + Muon, both options"
 BEST_CALL = "ab.adablock_muon(block_size=32, exact_rms=True, slow_decay=0.985)"
 ADVICE = (
     Advice(
-        "A physics-informed network on fixed points",
+        "A physics-informed network: Burgers' equation",
         f"ab.adablock({WIDE_CALL})",
         "burgers",
         "niches.md#physics-informed-networks",
@@ -39,6 +39,7 @@ ADVICE = (
         "Adam",
         True,
     ),
+    Advice("A physics-informed network: Poisson's equation", "ab.adablock()", "poisson", "niches.md#physics-informed-networks", "AdaBlock-16", "Adam", True),
     Advice("LoRA fine-tuning", f"ab.adablock({WIDE_CALL})", "lora", "niches.md#lora", WIDE, "Adam", True),
     Advice(
         "A Transformer, with one line changed from AdamW",
@@ -50,7 +51,7 @@ ADVICE = (
         True,
     ),
     Advice("A language model, in the fewest steps", BEST_CALL, "language-256", "language.md", BEST, "Muon", True),
-    Advice("A language model, in the least memory", "optax.contrib.muon", "language-128", "language.md", "Muon", BEST),
+    Advice("A language model, in the least time or memory", "optax.contrib.muon", "language-128", "language.md", "Muon", BEST),
     Advice("A small CNN", "optax.contrib.muon", "race-cnn", "race.md#cnn", "Muon", WIDE),
     Advice(
         "A physics-informed network on a few random points a step",
