@@ -39,7 +39,15 @@ ADVICE = (
         "Adam",
         True,
     ),
-    Advice("A physics-informed network: Poisson's equation", "ab.adablock()", "poisson", "niches.md#physics-informed-networks", "AdaBlock-16", "Adam", True),
+    Advice(
+        "A physics-informed network: Poisson's equation",
+        "ab.adablock()",
+        "poisson",
+        "niches.md#physics-informed-networks",
+        "AdaBlock-16",
+        "Adam",
+        True,
+    ),
     Advice("LoRA fine-tuning", f"ab.adablock({WIDE_CALL})", "lora", "niches.md#lora", WIDE, "Adam", True),
     Advice(
         "A Transformer, with one line changed from AdamW",
@@ -51,7 +59,14 @@ ADVICE = (
         True,
     ),
     Advice("A language model, in the fewest steps", BEST_CALL, "language-256", "language.md", BEST, "Muon", True),
-    Advice("A language model, in the least time or memory", "optax.contrib.muon", "language-128", "language.md", "Muon", BEST),
+    Advice(
+        "A language model, in the least time or memory",
+        "optax.contrib.muon",
+        "language-128",
+        "language.md",
+        "Muon",
+        BEST,
+    ),
     Advice("A small CNN", "optax.contrib.muon", "race-cnn", "race.md#cnn", "Muon", WIDE),
     Advice(
         "A physics-informed network on a few random points a step",
