@@ -8,15 +8,10 @@ validation:
   anchors: warn
 
 theme:
-  name: material
-  font: false
-  features: [content.code.copy, navigation.sections]
+  name: readthedocs
 
 markdown_extensions:
-  - pymdownx.highlight
   - pymdownx.superfences
-  - toc:
-      permalink: true
 
 plugins:
   - search

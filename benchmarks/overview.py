@@ -28,7 +28,7 @@ class Advice(NamedTuple):
 
 WIDE, WIDE_CALL = "AdaBlock-32, Nesterov", "block_size=32, nesterov=True"
 BEST = "AdaBlock-32 + Muon, both options"
-BEST_CALL = "ab.adablock_muon(block_size=32, exact_rms=True, slow_decay=0.985)"
+BEST_CALL = "ab.adablock_muon(b1=0.4, block_size=32, exact_rms=True, slow_decay=0.985)"
 ADVICE = (
     Advice(
         "A physics-informed network: Burgers' equation",
@@ -126,4 +126,4 @@ def figures(measured: Mapping[str, report.Figure]) -> dict[str, report.Figure]:
         return {}
     panel = measured["race-transformer"][0]
     lines = {label: panel["lines"][name] for name, label in PLOTTED.items()}
-    return {"headline": [panel | {"lines": lines, "axes": panel["axes"] | {"title": "A small Transformer"}}]}
+    return {"headline": [{"lines": lines, "axes": panel["axes"] | {"title": "A small Transformer"}}]}

@@ -77,7 +77,7 @@ def adablock_muon(
             None means 32: V in floats.
         exact_rms: Whether each orthogonalized update is then scaled to exactly `consistent_rms`.
         slow_decay: With a value such as 0.985, a long moving average of the updates is added to each, before the
-            orthogonalization. That keeps one more float a weight.
+            orthogonalization. That keeps one more float a weight. Lower `b1` to about 0.5 with it.
 
     Returns:
         An Optax gradient transformation.
