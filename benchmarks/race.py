@@ -123,9 +123,7 @@ def summarize(path: Path, study: Study, steps: int, target: float, entries: dict
 
 def main() -> None:
     """Runs what is not yet recorded, and then times the steps."""
-    parser = cli.parser(__doc__, TASKS)
-    parser.add_argument("--steps", type=int, help="the full length, in place of each task's own")
-    parser.add_argument("--no-timing", action="store_true", help="only train, as on a busy machine")
+    parser = cli.contest_parser(__doc__, TASKS)
     args = parser.parse_args()
     for name in args.only:
         build, steps, finalists = TASKS[name]

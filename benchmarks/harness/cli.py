@@ -20,6 +20,14 @@ def parser(description: str | None, names: Iterable[str] = ()) -> argparse.Argum
     return result
 
 
+def contest_parser(description: str | None, names: Iterable[str] = ()) -> argparse.ArgumentParser:
+    """`parser`, with the options of a benchmark that trains at several lengths and then times the steps."""
+    options = parser(description, names)
+    options.add_argument("--steps", type=int, help="the full length of a run, in place of each task's own")
+    options.add_argument("--no-timing", action="store_true", help="only train, as on a busy machine")
+    return options
+
+
 @contextlib.contextmanager
 def plain_data_errors() -> Iterator[None]:
     """Ends the program with a `DataError`'s message and no traceback."""

@@ -143,10 +143,8 @@ def leads_table(study: Study, tuned: Tuning) -> report.Table:
 
 def main() -> None:
     """Runs what is not yet recorded, and then times the steps."""
-    parser = cli.parser(__doc__, PRESETS)
+    parser = cli.contest_parser(__doc__, PRESETS)
     parser.set_defaults(only=["128", "256", "128-large-batch"])
-    parser.add_argument("--steps", type=int, help="the length of a run, in place of each preset's own")
-    parser.add_argument("--no-timing", action="store_true", help="only train, as on a busy machine")
     args = parser.parse_args()
     for title in args.only:
         preset, stem = PRESETS[title], f"language-{title}"

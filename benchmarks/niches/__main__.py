@@ -166,9 +166,7 @@ def settings_table(job: Job, entries: Mapping[str, Entry]) -> report.Table:
 
 def main() -> None:
     """Runs what is not yet recorded, and then times the steps."""
-    parser = cli.parser(__doc__, JOBS)
-    parser.add_argument("--steps", type=int, help="the full length, in place of each job's own")
-    parser.add_argument("--no-timing", action="store_true", help="only train, as on a busy machine")
+    parser = cli.contest_parser(__doc__, JOBS)
     args = parser.parse_args()
     for title in args.only:
         job = JOBS[title]._replace(steps=args.steps or JOBS[title].steps)

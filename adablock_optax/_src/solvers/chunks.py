@@ -144,7 +144,6 @@ def _window(positions: Sequence[int], limit: int) -> list[int]:
 
 def _map_grid(function: Callable[[PyTree], PyTree], arrays: PyTree, grid: _Grid) -> PyTree:
     def results_of(chunk: jax.Array) -> PyTree:
-        # Splitting inside the loop lets XLA fuse it with the cut, and so saves a copy of V.
         return function(jax.tree.map(lambda array: grid.cut(grid.split(array), chunk), arrays))
 
     def fill_in(chunk: jax.Array, results: PyTree) -> PyTree:
