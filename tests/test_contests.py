@@ -45,6 +45,17 @@ def test_descent_ends_with_every_hyperparameter_inside_what_it_tried():
     assert {0.5, 2.0} <= {setting.knob.decay for setting in tried}
 
 
+def test_tuning_on_several_seeds_is_not_misled_by_one_lucky_run(monkeypatch):
+    def loss(self, name, setting):
+        luck = 2 if (setting.rate, setting.seed) == (0.04, 0) else 0
+        return math.log2(setting.rate / 0.02) ** 2 - luck
+
+    monkeypatch.setattr(Study, "loss", loss)
+    study, start = object.__new__(Study), Setting(0.02, Knobs(), 1, 0)
+    assert descent.tune(study, "Adam", start, ["rate"]) == (start._replace(rate=0.04), 3)
+    assert descent.tune(study, "Adam", start, ["rate"], seeds=(0, 4, 5)) == (start, 9)
+
+
 def test_what_a_seed_does_to_both_sides_is_no_error():
     shared = np.array([-0.1, 0.0, 0.1])
     assert ladder.crossing({100: 3 + shared, 400: 1 + shared}, 2 + shared) == pytest.approx((200, 0))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from benchmarks.harness.study import Study
+from benchmarks.harness.study import TUNING_SEEDS, Study
 from benchmarks.harness.training import Setting
 
 LADDERS = {
@@ -44,12 +44,15 @@ def descend(loss: Callable[[Setting], float], start: Setting, names: Sequence[st
     return best
 
 
-def tune(study: Study, optimizer: str, start: Setting, names: Sequence[str]) -> tuple[Setting, int]:
-    """The best setting on the start's seed, and the number of runs that it took. A name may come twice."""
+def tune(
+    study: Study, optimizer: str, start: Setting, names: Sequence[str], seeds: Sequence[int] = TUNING_SEEDS[:1]
+) -> tuple[Setting, int]:
+    """The setting with the best mean loss over `seeds`, and the number of runs that it took. A name may come twice."""
     tried = set()
 
     def loss(setting: Setting) -> float:
-        tried.add(setting)
-        return study.loss(optimizer, setting)
+        runs = [setting._replace(seed=seed) for seed in seeds]
+        tried.update(runs)
+        return sum(study.loss(optimizer, run) for run in runs) / len(runs)
 
     return descend(loss, start, names), len(tried)

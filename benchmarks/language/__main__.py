@@ -92,7 +92,7 @@ def against_muon(study: Study, tuned: Tuning, seeds: Sequence[int]) -> dict[str,
 
 def main_table(study: Study, tuned: Tuning, results: Mapping[str, Any]) -> report.Table:
     """Times the steps, and says what each optimizer gains on Muon."""
-    seconds = study.step_seconds({name: setting for name, (setting, _) in tuned.items()}, rounds=3, steps=10)
+    seconds = study.step_seconds({name: setting for name, (setting, _) in tuned.items()}, rounds=9, steps=10)
     rows = []
     for name, (setting, _) in tuned.items():
         losses, needed = results[name]

@@ -1,7 +1,7 @@
 """Each optimizer's final result on a job, and the steps and seconds that it needs to match tuned Adam's.
 
-Every optimizer is tuned on one seed, one hyperparameter at a time. Three fresh seeds then run at full length, and at
-other lengths until two bracket Adam's result.
+Every optimizer is tuned one hyperparameter at a time. Fresh seeds then run at full length, and at other lengths until
+two bracket Adam's result.
 """
 
 import functools
@@ -22,6 +22,10 @@ from benchmarks.tasks import lora, physics, splats
 
 LENGTHS = (1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 1, 2)
 """As multiples of the full length."""
+PHYSICS_SEEDS = (*SEEDS, 6, 7, 8, 9, 10)
+"""A physics network's error differs about twofold between seeds, so these jobs need more of them, in tuning too."""
+TIMING_ROUNDS = 15
+"""On a shared machine, a few rounds leave steps of equal cost a third apart."""
 
 
 class Job(NamedTuple):
@@ -32,6 +36,8 @@ class Job(NamedTuple):
         metric: The heading of the final result's column.
         show: From the seeds' losses to that column's cell.
         in_float64: The same task in float64, where the settings tuned in float32 are run too.
+        tuning_seeds: Those whose mean loss the tuning lowers.
+        seeds: The fresh seeds, from which the results come.
     """
 
     task: Callable[[Path | None], Task]
@@ -41,6 +47,8 @@ class Job(NamedTuple):
     metric: str
     show: Callable[[Sequence[float]], str]
     in_float64: Callable[[], Task] | None = None
+    tuning_seeds: Sequence[int] = TUNING_SEEDS[:1]
+    seeds: Sequence[int] = SEEDS
 
 
 class Entry(NamedTuple):
@@ -63,10 +71,16 @@ def _physics_tunes(name: str) -> Sequence[str]:
 
 
 def _equation(name: str) -> Job:
-    in_float64 = functools.partial(physics.task, name, "float64")
-    contenders = field.physics(full_batch=True)
     return Job(
-        lambda _: physics.task(name, "float32"), contenders, 1500, _physics_tunes, "relative error", _errors, in_float64
+        task=lambda _: physics.task(name, "float32"),
+        contenders=field.physics(full_batch=True),
+        steps=1500,
+        tunes=_physics_tunes,
+        metric="relative error",
+        show=_errors,
+        in_float64=functools.partial(physics.task, name, "float64"),
+        tuning_seeds=TUNING_SEEDS,
+        seeds=PHYSICS_SEEDS,
     )
 
 
@@ -107,10 +121,10 @@ def compete(study: Study, job: Job) -> dict[str, Entry]:
     lengths = [max(1, round(share * job.steps)) for share in LENGTHS]
     for name, contender in job.contenders.items():
         start = Setting(contender.rate, contender.knobs[0], job.steps, TUNING_SEEDS[0])
-        setting, runs = descent.tune(study, name, start, job.tunes(name))
+        setting, runs = descent.tune(study, name, start, job.tunes(name), job.tuning_seeds)
         if name == "Adam":
-            target = np.mean(ladder.final_losses(study, name, setting, job.steps, SEEDS))
-        entries[name] = Entry(setting, runs, ladder.climb(study, name, setting, lengths, target, SEEDS))
+            target = np.mean(ladder.final_losses(study, name, setting, job.steps, job.seeds))
+        entries[name] = Entry(setting, runs, ladder.climb(study, name, setting, lengths, target, job.seeds))
     return entries
 
 
@@ -119,8 +133,8 @@ def float64_cells(path: Path, job: Job, entries: Mapping[str, Entry], timed: boo
     settings = {name: entry.setting for name, entry in entries.items()}
     with jax.enable_x64():
         study = Study(path, job.in_float64(), job.contenders)
-        losses = {name: ladder.final_losses(study, name, own, job.steps, SEEDS) for name, own in settings.items()}
-        seconds = study.step_seconds(settings) if timed else dict.fromkeys(settings, math.nan)
+        losses = {name: ladder.final_losses(study, name, own, job.steps, job.seeds) for name, own in settings.items()}
+        seconds = study.step_seconds(settings, TIMING_ROUNDS) if timed else dict.fromkeys(settings, math.nan)
     return {
         name: {"in float64": job.show(losses[name]), "ms a step in float64": f"{1e3 * seconds[name]:.1f}"}
         for name in settings
@@ -129,11 +143,12 @@ def float64_cells(path: Path, job: Job, entries: Mapping[str, Entry], timed: boo
 
 def results_table(study: Study, job: Job, entries: Mapping[str, Entry]) -> list[dict[str, Any]]:
     """Times the steps, and says what each optimizer gains on Adam."""
-    seconds = study.step_seconds({name: entry.setting for name, entry in entries.items()}, rounds=3)
+    seconds = study.step_seconds({name: entry.setting for name, entry in entries.items()}, TIMING_ROUNDS)
     rows = []
     for name, entry in entries.items():
         needed = ladder.crossing(entry.ladder, entries["Adam"].ladder[job.steps])
-        steps = f"{needed[0]:.0f} ± {needed[0] * needed[1] / math.sqrt(len(SEEDS)):.0f}" if needed else "not bracketed"
+        standard_error = needed[0] * needed[1] / math.sqrt(len(job.seeds)) if needed else math.nan
+        steps = f"{needed[0]:.0f} ± {standard_error:.0f}" if needed else "not bracketed"
         rows.append(
             {
                 "optimizer": name,
