@@ -69,7 +69,7 @@ ADVICE = (
     ),
     Advice("A small CNN", "optax.contrib.muon", "race-cnn", "race.md#cnn", "Muon", WIDE),
     Advice(
-        "A physics-informed network on a few random points a step",
+        "A physics-informed network on random points, to the lowest error",
         "optax.contrib.muon",
         "poisson-sampled",
         "niches.md#physics-informed-networks",
