@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from benchmarks.harness.ladder import final_losses
 from benchmarks.harness.study import TUNING_SEEDS, Study
 from benchmarks.harness.training import Setting
 
@@ -51,8 +52,7 @@ def tune(
     tried = set()
 
     def loss(setting: Setting) -> float:
-        runs = [setting._replace(seed=seed) for seed in seeds]
-        tried.update(runs)
-        return sum(study.loss(optimizer, run) for run in runs) / len(runs)
+        tried.add(setting)
+        return sum(final_losses(study, optimizer, setting, setting.steps, seeds)) / len(seeds)
 
-    return descend(loss, start, names), len(tried)
+    return descend(loss, start, names), len(tried) * len(seeds)
