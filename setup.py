@@ -1,12 +1,15 @@
-"""Builds the native solver into the package. The metadata is in setup.cfg."""
+"""Builds the native solver into the package, and chooses the `cuda` extra. The other metadata is in setup.cfg."""
 
+import importlib.metadata
 import runpy
+import site
 import sys
 from pathlib import Path
 
 from setuptools import Distribution, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
+from setuptools.config.setupcfg import read_configuration
 
 NATIVE = Path("adablock_optax", "_src", "solvers", "native")
 
@@ -41,4 +44,21 @@ class AnyPythonWheel(bdist_wheel):
         return "py3", "none", super().get_tag()[2]
 
 
-setup(distclass=NativeDistribution, cmdclass={"build_ext": BuildNative, "bdist_wheel": AnyPythonWheel})
+def extras() -> dict[str, list[str]]:
+    """Adds `cuda`, which keeps to JAX's CUDA 12 plugin where that is installed, since a second plugin breaks JAX.
+
+    No requirement can depend on what is installed, so we look. pip takes the environment's packages off `sys.path`
+    while it builds, but `site` still knows where they are.
+    """
+    declared = read_configuration("setup.cfg")["options"]["extras_require"]
+    in_venv = sys.prefix != sys.base_prefix
+    folders = site.getsitepackages() + ([] if in_venv else [site.getusersitepackages()])
+    has_cuda12 = any(importlib.metadata.distributions(name="jax-cuda12-plugin", path=folders))
+    return declared | {"cuda": declared["cuda12" if has_cuda12 else "cuda13"]}
+
+
+setup(
+    distclass=NativeDistribution,
+    cmdclass={"build_ext": BuildNative, "bdist_wheel": AnyPythonWheel},
+    extras_require=extras(),
+)
