@@ -1,15 +1,17 @@
 """`python -m adablock_optax.build`: compiles the native solvers in place, for the installed jaxlib."""
 
 import argparse
+import importlib.metadata
 import multiprocessing
 import os
+import shutil
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
 from adablock_optax._src.solvers import platforms
-from adablock_optax._src.solvers.native import cpu, cuda, library, toolchain, trial
+from adablock_optax._src.solvers.native import cpu, cuda, jax_plugins, library, toolchain, trial
 
 
 def _fault(platform: str, path: Path) -> str | None:
@@ -43,6 +45,19 @@ def _advice(platform: str, fault: str) -> str:
     return f"It was built by '{compiler}'.{needs} To use another compiler, name it in {variable}."
 
 
+def _destinations() -> list[Path]:
+    """Where the libraries go: beside this code, and into the installed package if it has the same native sources.
+
+    The two differ in a clone that pip has installed, where `python -m` runs the clone's code.
+    """
+    within = toolchain.HERE.relative_to(Path(__file__).resolve().parents[1])
+    packages = importlib.metadata.distributions(name="adablock-optax")
+    installed = [Path(str(package.locate_file(within))).resolve() for package in packages]
+    digest = toolchain.source_digest(toolchain.SOURCES)
+    alike = [folder for folder in installed if toolchain.source_digest(folder / toolchain.SOURCES.name) == digest]
+    return list(dict.fromkeys([toolchain.HERE, *alike]))
+
+
 def install(platform: str, flags: tuple[str, ...] = (), architectures: tuple[int, ...] | None = None) -> None:
     """Builds a library, and puts it in place only once it has loaded. A process that has the old one keeps that."""
     with tempfile.TemporaryDirectory(dir=toolchain.HERE) as folder:
@@ -50,7 +65,10 @@ def install(platform: str, flags: tuple[str, ...] = (), architectures: tuple[int
         built = toolchain.library_path(platform, Path(folder))
         if fault := _fault_in_new_process(platform, built):
             raise toolchain.BuildError(f"The new {platform} library {fault}. {_advice(platform, fault)}")
-        built.replace(toolchain.library_path(platform))
+        for destination in _destinations():
+            with tempfile.TemporaryDirectory(dir=destination) as beside:
+                Path(shutil.copy(built, beside)).replace(toolchain.library_path(platform, destination))
+            print(f"Built {toolchain.library_path(platform, destination)}")
 
 
 def main() -> None:
@@ -65,15 +83,19 @@ def main() -> None:
     wanted = [args.platform] if args.platform else toolchain.PLATFORMS
     for platform in wanted:
         if platform == "cuda" and not args.platform and not toolchain.has_compiler("cuda"):
-            print("There is no nvcc, so no CUDA solver. For a GPU, install the `cuda` extra and run this again.")
+            print(
+                "There is no nvcc, so no CUDA solver. For a GPU, install the `cuda` extra and run this again. With "
+                "JAX's CUDA 12 plugin the extra has no nvcc, so put a CUDA 12 toolkit's on the PATH."
+            )
             continue
-        print(f"Compiling the {platform} solver", flush=True)
         flags = ("-Xptxas=-v",) if args.registers and platform == "cuda" else ()
         try:
+            print(f"Compiling the {platform} solver with {' '.join(toolchain.compiler(platform))}", flush=True)
             install(platform, flags, args.architectures and tuple(args.architectures))
         except (toolchain.BuildError, OSError) as error:
             parser.exit(1, f"{error}\n")
-        print(f"Built {toolchain.library_path(platform)}")
+    if "cuda" in wanted and (fault := jax_plugins.fault()):
+        parser.exit(1, f"{fault}\n")
 
 
 if __name__ == "__main__":

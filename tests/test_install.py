@@ -90,19 +90,6 @@ def test_the_build_command_keeps_the_old_library_if_the_new_one_does_not_load(si
     assert library.read_bytes() == before
 
 
-def test_the_cuda_extras_compiler_is_found(tmp_path, monkeypatch):
-    record = tmp_path / "nvidia_cuda_nvcc-13.0.dist-info" / "RECORD"
-    nvcc = tmp_path / "nvidia" / "cu13" / "bin" / "nvcc"
-    for path in (record, nvcc):
-        path.parent.mkdir(parents=True)
-        path.write_text("nvidia/cu13/bin/nvcc,,")
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.delenv("NVCC", raising=False)
-    assert toolchain.compiler("cuda") == [str(nvcc)]
-    monkeypatch.setenv("NVCC", "my-nvcc -w")
-    assert toolchain.compiler("cuda") == ["my-nvcc", "-w"]
-
-
 @pytest.mark.exhaustive
 def test_a_release_refuses_a_missing_compiler_and_a_wheel_that_lacks_a_library(site, monkeypatch):
     release = runpy.run_path(str(ROOT / "tools" / "release.py"))

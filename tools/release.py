@@ -41,6 +41,10 @@ def check_tools() -> None:
     missing = [shlex.join(toolchain.compiler(name)) for name in toolchain.PLATFORMS if not toolchain.has_compiler(name)]
     if missing:
         raise SystemExit(f"A release needs {' and '.join(missing)}, which could not be found.")
+    try:
+        toolchain.compiler("cuda")
+    except toolchain.BuildError as error:
+        raise SystemExit(str(error)) from None
 
 
 def check_libraries(wheel: Path) -> None:

@@ -1,14 +1,17 @@
 """Compiles the native libraries. `setup.py` runs this file on its own, so it imports nothing from the package."""
 
+import ctypes
 import functools
 import hashlib
 import importlib.metadata
 import importlib.util
 import os
 import platform as host
+import re
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -30,6 +33,7 @@ ARCHITECTURES = (75, 80, 90, 100, 120)
 """Turing, Ampere (whose code Ada runs too), Hopper, and Blackwell's data-centre and desktop cards."""
 NEWEST_PTX = 90
 """Every later card can compile this one's PTX, also those that are numbered between Blackwell's two."""
+TRIVIAL_KERNEL = "__global__ void fill(float* x) { *x = 1; }\nvoid launch(float* x) { fill<<<1, 1>>>(x); }\n"
 
 
 class BuildError(RuntimeError):
@@ -54,24 +58,87 @@ def handler_symbol() -> str:
     return f"adablock_solve_{source_digest(SOURCES)}"
 
 
-def _packaged_nvcc() -> str | None:
-    """The compiler that the `cuda` extra installs, which is not on the PATH."""
-    for package in importlib.metadata.distributions(name="nvidia-cuda-nvcc"):
-        for file in package.files or ():
-            if file.name == "nvcc":
-                return str(file.locate())
+def _found_nvccs() -> tuple[str, ...]:
+    """The compiler that the `cuda` extra installs, which is not on the PATH, and then the one that is."""
+    packages = importlib.metadata.distributions(name="nvidia-cuda-nvcc")
+    packaged = [str(file.locate()) for package in packages for file in package.files or () if file.name == "nvcc"]
+    return tuple(dict.fromkeys(filter(None, map(shutil.which, [*packaged, "nvcc"]))))
+
+
+def _with_runtime(nvcc: list[str]) -> list[str]:
+    """NVIDIA's wheels keep CUDA's runtime in `lib`, but their nvcc looks for it in `lib64`."""
+    if nvcc and (program := shutil.which(nvcc[0])):
+        folder = Path(program).resolve().parent.parent / "lib"
+        if (folder / "libcudart_static.a").exists() and f"-L{folder}" not in nvcc:
+            return [*nvcc, f"-L{folder}"]
+    return nvcc
+
+
+def _driver_cuda() -> int | None:
+    """The newest major version of CUDA that this machine's driver runs, if it has a driver."""
+    version = ctypes.c_int()
+    try:
+        failed = ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    except OSError:
+        return None
+    return None if failed else version.value // 1000
+
+
+def _nvcc_fault(nvcc: list[str]) -> str | None:
+    """Why this compiler is of no use here, if it is not."""
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, "trivial.cu")
+        source.write_text(TRIVIAL_KERNEL, "utf-8")
+        try:
+            release, driver = re.search(r"release (\d+)", _run(*nvcc, "--version")), _driver_cuda()
+            if release and driver and int(release[1]) > driver:
+                return f"is for CUDA {release[1]}, and this machine's driver runs only CUDA {driver}."
+            _run(*nvcc, *NVCC_FLAGS, "-shared", source, "-o", source.with_suffix(".so"))
+        except (BuildError, OSError) as error:
+            printed = str(error).split(" failed:\n", 1)[-1].splitlines()
+            errors = [line for line in printed if re.search("error|fatal|cannot", line)] or printed
+            return "\n    ".join(["cannot build a trivial kernel:", *errors[:3]])
     return None
 
 
+@functools.cache
+def _working_nvcc(programs: tuple[str, ...]) -> str:
+    """The first that can build for this machine. NVIDIA's wheels do not pin one another, so theirs may not."""
+    faults = ""
+    for program in programs:
+        if (fault := _nvcc_fault(_with_runtime([program]))) is None:
+            print(faults, end="", file=sys.stderr)
+            return program
+        faults += f"{program} {fault}\n"
+    raise BuildError(
+        f"No CUDA compiler works. These were tried:\n{faults}For CUDA 13, this package's `cuda` extra brings a "
+        "compiler whose parts match. Otherwise put a CUDA toolkit's nvcc on the PATH, or name it in NVCC."
+    )
+
+
+def _named_compiler(platform: str) -> list[str] | None:
+    command = os.environ.get(COMPILER_VARIABLES[platform])
+    return None if command is None else shlex.split(command)
+
+
 def compiler(platform: str) -> list[str]:
-    """The command in `CXX` or `NVCC`. Without that, the `cuda` extra's compiler, or else the one on the PATH."""
-    if (command := os.environ.get(COMPILER_VARIABLES[platform])) is not None:
-        return shlex.split(command)
-    return [_packaged_nvcc() or "nvcc"] if platform == "cuda" else ["c++"]
+    """The command in `CXX` or `NVCC`. Without that, `c++`, or the first nvcc that works.
+
+    Raises:
+        BuildError: If there are nvccs, and none of them works.
+    """
+    command = _named_compiler(platform)
+    if platform == "cpu":
+        return ["c++"] if command is None else command
+    if command is None:
+        command = [_working_nvcc(found) if (found := _found_nvccs()) else "nvcc"]
+    return _with_runtime(command)
 
 
 def has_compiler(platform: str) -> bool:
-    """Whether that command exists."""
+    """Whether there is a compiler to try. This runs none."""
+    if platform == "cuda" and _named_compiler(platform) is None:
+        return bool(_found_nvccs())
     return bool(compiler(platform) and shutil.which(compiler(platform)[0]))
 
 
