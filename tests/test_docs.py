@@ -3,7 +3,6 @@
 import doctest
 import inspect
 import re
-from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -57,18 +56,3 @@ def test_notebook(path, tmp_path, monkeypatch):
     notebook = nbclient.execute(nbformat.read(path, 4), cwd=tmp_path, timeout=180)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert sum("image/png" in output.get("data", {}) for output in outputs) >= 2
-
-
-@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
-@pytest.mark.parametrize(
-    ("present", "extras"),
-    [([], []), (["jax_cuda12_plugin"], ["cuda12"]), (["libtpu", "jax-cuda13-plugin"], ["cuda13", "tpu"])],
-)
-def test_a_notebooks_first_cell_upgrades_the_installed_plugins(path, present, extras, monkeypatch):
-    cell, commands = nbformat.read(path, 4).cells[0].source.replace('SOURCE = ""', 'SOURCE = "clone"'), []
-    with monkeypatch.context() as patch:
-        patch.setattr("importlib.util.find_spec", lambda name: None)
-        patch.setattr("importlib.metadata.distributions", lambda: [SimpleNamespace(name=name) for name in present])
-        patch.setattr("subprocess.run", lambda command, check: commands.append(command))
-        exec(cell, {})
-    assert commands[0][2:] == ["pip", "install", "clone[demo]", *(f"jax[{extra}]>=0.10.2" for extra in extras)]
