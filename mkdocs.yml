@@ -30,6 +30,7 @@ plugins:
 nav:
   - index.md
   - Using it:
+      - installing.md
       - choosing.md
       - from-adamw.md
       - axes.md
