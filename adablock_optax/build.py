@@ -18,11 +18,11 @@ def _fault(platform: str, path: Path) -> str | None:
     """Loads a library as the optimizers would, and tries it if there is a device. Says what went wrong, if anything."""
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Another job may be using the card.
     solver = cpu.CpuSolver(path) if platform == "cpu" else cuda.CudaSolver(path=path)
-    loaded = library.load(path, cpu.TARGET if platform == "cpu" else cuda.CudaSolver.target, platform)
+    loaded = library.load(path, solver.target, platform)
     if isinstance(loaded, str):
         return loaded
     device = platforms.local_device(platform)
-    return None if device is None else trial.fault(solver.solve_locally, device, 16)
+    return None if device is None else trial.fault(solver, device, 16)
 
 
 def _fault_in_new_process(platform: str, path: Path) -> str | None:

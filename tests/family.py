@@ -58,6 +58,7 @@ VARIANTS = {
 PATHS = [
     *((name, solver) for name in ("adablock", "radablock_clip", "block_amsgrad") for solver in ("native", "eigh")),
     *(("adablockw in 8 bits", solver) for solver in ("native", "eigh")),
+    ("adablock", "portable"),
     ("ada_fd_dual_averaging", None),
 ]
 

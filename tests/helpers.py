@@ -13,6 +13,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 NATIVE = Path(__file__).parent / "native"
 both_solvers = pytest.mark.parametrize("solver", ["eigh", "native"])
+every_solver = pytest.mark.parametrize("solver", ["eigh", "native", "portable"])
 
 
 def normal(*shape, seed=0):

@@ -96,6 +96,15 @@ def pack(matrix, slots):
     return np.array([[matrix[i, (i + k) % n] for k in range(slots)] for i in range(n)])
 
 
+def packed_sums(gradients, blocks, decay=1.0, weight=1.0):
+    """V after these gradients, in its stored form."""
+    slots, history = max(map(len, blocks)) // 2 + 1, np.asarray(gradients, np.float64).reshape(len(gradients), -1)
+    weights, packed = weight * decay ** np.arange(len(history))[::-1], np.zeros((history.shape[1], slots))
+    for block in blocks:
+        packed[block] = pack(history[:, block].T * weights @ history[:, block], slots)
+    return packed.reshape(*gradients.shape[1:], slots)
+
+
 def with_spectrum(rng, values):
     """A random symmetric matrix with these eigenvalues."""
     basis, _ = np.linalg.qr(rng.normal(size=(len(values), len(values))))

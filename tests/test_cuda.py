@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec as P
 
 import adablock_optax as ab
 from adablock_optax._src.solvers import dispatch, platforms
-from adablock_optax._src.solvers.native import cuda, library, toolchain, trial
+from adablock_optax._src.solvers.native import cuda, toolchain, trial
 from tests import reference
 from tests.helpers import NATIVE, normal, run, step_errors
 from tests.test_sharding import COLLECTIVE, both_meshes, sharded_run
@@ -75,12 +75,53 @@ def test_auto_takes_it_for_codes_too(use, emulated):
     solver, gradients, tx = use(emulated), normal(24, 13, 5), ab.block_amsgrad(-1.0, block_size=6, nu_bits=16)
     expected = reference.directions(gradients, reference.runs((13, 5), 6, 0), amsgrad=True)
     assert step_errors(run(tx, gradients)[0], expected)[9:].max() < 2e-3
-    assert f"{solver.target}_accumulate" in lowered(tx, gradients[0])
+    assert lowered(tx, gradients[0]).count(f"@{solver.target}(") == 2
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_auto_takes_it_to_update_a_large_v(use, emulated):
+    solver, gradients, tx = use(emulated), normal(2, 21, 650), ab.block_moments(None, None, block_size=8)
+    update, state = jax.jit(lambda gradient, state: tx.update(gradient, state)[1]), tx.init(gradients[0])
+    assert solver.target in update.lower(gradients[0], state).as_text()
+    found = update(gradients[1], update(gradients[0], state)).nu
+    np.testing.assert_allclose(found, reference.packed_sums(gradients, reference.runs((21, 650), 8, 0)), atol=1e-5)
+
+
+def wrong_on_an_earlier_axis(solver, operands, scalars, size, axis):
+    return operands.direction.shape[axis + 1 :] not in [(), (1,)]
+
+
+def wrong_for_a_singular_v(solver, operands, scalars, size, axis):
+    return jnp.any(operands.moment[..., 0] == 0)
+
+
+def wrong_past_one_grid(solver, operands, scalars, size, axis):
+    whole_blocks = operands.direction.size // operands.direction.shape[axis]
+    (given,) = solver.scratch(size, 2 * whole_blocks)
+    (enough,) = dataclasses.replace(solver, scratch_share=1).scratch(size, whole_blocks)
+    return scalars.bounds is not None and given.size < enough.size
+
+
+@pytest.mark.parametrize("is_wrong", [wrong_on_an_earlier_axis, wrong_for_a_singular_v, wrong_past_one_grid])
+def test_the_trial_covers_what_real_leaves_use(use, emulated, monkeypatch, is_wrong):
+    solve = cuda.CudaSolver.solve_locally
+
+    def faulty(*arguments):
+        result, peaks = solve(*arguments)
+        return jnp.where(is_wrong(*arguments), 1.01, 1) * result, peaks
+
+    monkeypatch.setattr(cuda.CudaSolver, "solve_locally", faulty)
+    assert "wrong result for blocks of 4" in use(emulated).obstacle(4)
+
+
+def test_the_trial_covers_the_update_of_v(use, emulated, monkeypatch):
+    monkeypatch.setattr(cuda.CudaSolver, "accumulate_floats_locally", lambda self, arrays, *args: arrays[1])
+    assert "wrong result for blocks of 4" in use(emulated).obstacle(4)
 
 
 def test_a_library_that_is_wrong_only_for_codes_is_still_used_for_floats(use, emulated, monkeypatch):
     use(emulated)
-    monkeypatch.setattr(library, "accumulate_locally", lambda target, sample, *args: sample.moment)
+    monkeypatch.setattr(cuda.CudaSolver, "accumulate_codes_locally", lambda self, sample, *args: sample.moment)
     tx = ab.adablock(0.1, block_size=4, nu_bits=8)
     with pytest.warns(UserWarning, match="using eigh.*wrong result for blocks of 4"):
         assert "emulated_cuda" not in lowered(tx, jnp.ones((4, 3)))
@@ -89,7 +130,7 @@ def test_a_library_that_is_wrong_only_for_codes_is_still_used_for_floats(use, em
 
 def test_each_kernel_is_tried_once_when_first_needed(use, emulated, monkeypatch):
     tried, fault = [], trial.fault
-    monkeypatch.setattr(trial, "fault", lambda solve, device, size: tried.append(size) or fault(solve, device, size))
+    monkeypatch.setattr(trial, "fault", lambda *args: tried.append(args[2]) or fault(*args))
     use(emulated)
     groups = ab.Groups(np.repeat([0, 1, 2], [1, 3, 20]))
     for rule in (ab.Blocks(5, 0), ab.Blocks(8, 0), ab.Diagonal(), groups, ab.Blocks(7, 0)):
@@ -151,24 +192,36 @@ def test_a_kernel_that_fails_its_trial(use, emulated, monkeypatch, fault, cause)
     assert_one_warning_and_eigh(cause)
 
 
-@pytest.mark.parametrize("cause", ["not built", "cannot be loaded", "stale", "refused by XLA"])
+REFUSED = {
+    "stale": ("-UADABLOCK_HANDLER", "-DADABLOCK_HANDLER=adablock_solve", "-DVERSION=1"),
+    "refused by XLA as too old": ("-DVERSION=0",),
+    "refused by XLA as too new": ("-DVERSION=99",),
+}
+
+
+@pytest.mark.parametrize("cause", ["not built", "cannot be loaded", *REFUSED])
 def test_a_library_that_cannot_be_used(use, tmp_path, cause):
     path = tmp_path / "library.so"
     if cause == "cannot be loaded":
         path.write_text("Not a library.")
-    elif cause == "stale":
-        host_library(path, "-UADABLOCK_HANDLER", "-DADABLOCK_HANDLER=adablock_solve", NATIVE / "refused.cc")
-    elif cause == "refused by XLA":
-        host_library(path, NATIVE / "refused.cc")
+    elif cause in REFUSED:
+        host_library(path, *REFUSED[cause], NATIVE / "refused.cc")
     use(path)
     assert_one_warning_and_eigh(cause)
 
 
-def test_with_several_hosts_the_warning_says_that_they_may_disagree(use, tmp_path, monkeypatch):
-    monkeypatch.setattr(jax, "process_count", lambda: 2)
-    use(tmp_path / "absent.so")
-    with pytest.warns(UserWarning, match="process 0, and the others may have chosen otherwise"):
-        ab.solver_in_use()
+def test_a_refusal_whose_reason_the_cuda_plugin_loses(tmp_path, monkeypatch):
+    register = jax.ffi.register_ffi_target
+
+    def as_the_plugin_does(target, handler, platform):
+        if platform == "CUDA":
+            raise SystemError("nanobind::detail::nb_func_error_except(): exception could not be translated!")
+        register(target, handler, platform)
+
+    monkeypatch.setattr(jax.ffi, "register_ffi_target", as_the_plugin_does)
+    path = host_library(tmp_path / "library.so", "-DVERSION=0", NATIVE / "refused.cc")
+    obstacle = cuda.CudaSolver(path, target=next(TARGETS), needs_device=False).obstacle(4)
+    assert re.search(r"too old: it was built for version 0\.0 .*python -m adablock_optax.build", obstacle)
 
 
 @pytest.mark.parametrize(
@@ -206,7 +259,7 @@ def test_blocks_of_up_to_64_stay_in_registers(compiled):
 @pytest.mark.skipif(platforms.local_device("cuda") is not None, reason="there is a GPU")
 def test_with_no_gpu_to_check_on_only_native_lowers_to_the_kernel(compiled, monkeypatch):
     for name in ("auto", "native"):
-        on_cpu, on_gpu = dispatch.CANDIDATES[name]
+        on_cpu, on_gpu, *_ = dispatch.CANDIDATES[name]
         solver = dataclasses.replace(on_gpu, path=compiled[0], target="compiled_cuda")
         monkeypatch.setitem(dispatch.CANDIDATES, name, (on_cpu, solver))
         text = lowered(ab.block_amsgrad(0.1, solver=name), jnp.ones((32, 40)), "cuda")

@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 import adablock_optax as ab
 from tests import reference, released
 from tests.family import OPTIONS, make, take_steps, tree
-from tests.helpers import both_solvers, normal, relative, run, step_errors
+from tests.helpers import both_solvers, every_solver, normal, relative, run, step_errors
 from tests.test_checkpoints import FIXTURES, through_flax, through_orbax
 from tests.test_sharding import both_meshes, sharded_run
 
@@ -40,7 +40,7 @@ def blocks_of(moments, blocks):
     return [(mu[block], nu[block], codes[block]) for block in blocks]
 
 
-@both_solvers
+@every_solver
 @pytest.mark.parametrize(("layout", "bits"), [*((layout, 8) for layout in LAYOUTS), ("short last block", 16)])
 @pytest.mark.matrix
 def test_a_step_follows_the_documented_format(layout, bits, solver):
@@ -179,7 +179,7 @@ def true_lengths(name, size):
     return np.linalg.norm(steps, axis=(1, 2))
 
 
-@both_solvers
+@every_solver
 def test_extreme_gradients_spoil_no_other_block(solver):
     gradients = correlated(30, 4, 7) * np.float32([1, 1e17, 1e-15, 1e-30, 0, 1, 1])
     gradients[:, 0, 0] *= 1e6

@@ -10,7 +10,7 @@ import pytest
 import adablock_optax as ab
 from tests import reference
 from tests.family import every_optimizer, make, take_steps, tree
-from tests.helpers import both_solvers, normal, relative, run, step_errors
+from tests.helpers import both_solvers, every_solver, normal, relative, run, step_errors
 
 SCALES = np.array([1e4, 1, 1, 0.3, 1e-3, 1, 0, 30], "f")[:, None]
 
@@ -62,7 +62,7 @@ def test_uncorrelated_coordinates_of_any_size_get_adams_step(solver, eps, bounds
     np.testing.assert_allclose(run(optax.chain(*stages), gradients)[0][-1, :, 0], expected, rtol=1e-2)
 
 
-@both_solvers
+@every_solver
 @pytest.mark.parametrize(
     ("eps", "bounds", "amsgrad"), [(1e-8, None, False), (1.0, None, True), (1e-8, (1e-3, 2.0), False)]
 )
@@ -132,7 +132,7 @@ def rounded(state, back):
     return jax.tree.map(cast, state)
 
 
-@both_solvers
+@every_solver
 @pytest.mark.parametrize("name", ["adablock", "block_amsgrad"])
 def test_steps_stay_short_after_a_checkpoint_was_rounded_to_bfloat16(solver, name):
     tx = getattr(ab, name)(1.0, solver=solver)

@@ -84,6 +84,19 @@ def coded_problems(sizes):
     return cases
 
 
+@functools.cache
+def additions(sizes):
+    """Updates of V in floats, in the form of `problems`. The widest leaves have more blocks than one set of rings."""
+    rng, cases = np.random.default_rng(0), []
+    for size, inner in itertools.product(sizes, (1, 3, 0)):
+        shape = (2, rng.integers(size, 3 * size + 1), inner) if inner else (1, size + size // 3, 3000 // size)
+        gradients, blocks = rng.normal(size=(2, *shape)), reference.runs(shape, size, 1)
+        old, new = (reference.packed_sums(own, blocks, 0.9, 0.1).ravel() for own in (gradients[:1], gradients))
+        header = np.array([*shape, size, 0, 0, 0, 0], np.int64)
+        cases.append((header, np.concatenate([[0.9, 0.1], old, gradients[1].ravel()]), new, None))
+    return cases
+
+
 def check_codes(command, dtype, sizes):
     cases = coded_problems(sizes)
     stream = b"".join(header.tobytes() + floats.astype(dtype).tobytes() + rest for header, floats, rest, _, _ in cases)
@@ -100,7 +113,7 @@ def check_codes(command, dtype, sizes):
 
 def check(command, dtype="float32", sizes=SIZES):
     check_codes(command, dtype, sizes)
-    cases = problems(sizes, False) + (problems((3, 16, 33), True) if dtype == "float32" else [])
+    cases = additions(sizes) + problems(sizes, False) + (problems((3, 16, 33), True) if dtype == "float32" else [])
     stream = b"".join(header.tobytes() + arrays.astype(dtype).tobytes() for header, arrays, _, _ in cases)
     done = subprocess.run([*command, dtype], input=stream, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()

@@ -7,7 +7,7 @@ import pytest
 
 import adablock_optax as ab
 from tests import reference
-from tests.helpers import both_solvers, normal, relative, run, step_errors
+from tests.helpers import every_solver, normal, relative, run, step_errors
 
 SIZE = 16
 methods = pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_one_bad_value_touches_only_its_block(method, bad):
     np.testing.assert_array_equal(run(method(), gradients)[0], expected)
 
 
-@both_solvers
+@every_solver
 def test_a_tiny_coordinate_gets_its_full_step(solver):
     gradients = normal(400, 4, 1) * np.array([1, 1, 1, 1e-4], "f")[:, None]
     updates, _ = run(ab.scale_by_adablock(block_size=4, solver=solver), gradients)

@@ -20,14 +20,8 @@ def check(rule, blocks, shape, solver, seed=0):
     assert errors[-3:].max() < 1e-3
     assert errors.max() < 5e-2  # V is singular, or nearly so, in the early steps.
 
-    stored = np.asarray(state[0].nu).reshape(-1, size // 2 + 1)
-    assert state[0].nu.shape == (*shape, size // 2 + 1)
-    weights = 0.001 * 0.999 ** np.arange(len(gradients))[::-1]
-    for block in blocks:
-        history = gradients.reshape(len(gradients), -1)[:, block]
-        np.testing.assert_allclose(
-            stored[block], reference.pack(history.T * weights @ history, size // 2 + 1), atol=1e-6
-        )
+    expected = reference.packed_sums(gradients, blocks, 0.999, 0.001)
+    np.testing.assert_allclose(np.float64(state[0].nu), expected, atol=1e-6, strict=True)
 
 
 @st.composite

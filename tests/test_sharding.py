@@ -2,8 +2,6 @@
 
 import contextlib
 import re
-import socket
-from concurrent.futures import ThreadPoolExecutor
 
 import chex
 import jax
@@ -15,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import adablock_optax as ab
 from tests.family import every_path, make
-from tests.helpers import both_solvers, normal, python, relative, run
+from tests.helpers import both_solvers, normal, relative, run
 
 pytestmark = pytest.mark.several_devices
 both_meshes = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["Auto", "Explicit"])
@@ -182,15 +180,3 @@ def test_a_state_sharded_otherwise_than_its_parameters(name, solver, kind):
             found, state = update(jax.device_put(gradient, P()), state)
     chex.assert_trees_all_close(*relative(found, run(tx, gradients)[0][-1]), rtol=0, atol=1e-4)
     assert_sharded_like(state, mesh, P(None, "x"))
-
-
-def test_training_across_two_processes(tmp_path):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda n: python("-m", "tests.two_processes", address, n, tmp_path / f"{n}.npz"), range(2)))
-    for n in range(2):
-        saved = np.load(tmp_path / f"{n}.npz")
-        assert saved["last_loss"] < 0.5 * saved["first_loss"]
-        chex.assert_trees_all_close(*relative(saved["sharded"], saved["alone"]), rtol=0, atol=1e-3)

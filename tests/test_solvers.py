@@ -9,10 +9,14 @@ import optax
 import pytest
 
 import adablock_optax as ab
+from adablock_optax._src.solvers import eigh
 from adablock_optax._src.solvers.native import cpu
+from adablock_optax._src.solvers.problem import Operands, Scalars
 from tests import reference
 from tests.family import every_optimizer, make, tree
-from tests.helpers import both_solvers, normal, python, step_errors
+from tests.helpers import both_solvers, every_solver, normal, python, step_errors
+
+by_resolvents = pytest.mark.parametrize("solver", ["native", "portable"])
 
 
 @jax.jit(static_argnames="solver")
@@ -30,7 +34,7 @@ def solve(matrices, directions, solver, eps=0.0, bounds=None):
     return np.asarray(step_from(nu, directions, solver, eps, bounds))
 
 
-@both_solvers
+@every_solver
 @pytest.mark.parametrize(("eps", "bounds"), [(0.0, None), (0.03, None), (50.0, None), (1e-3, (1.5, 20.0))])
 def test_graded_clustered_and_diagonal_spectra(solver, eps, bounds):
     rng = np.random.default_rng(0)
@@ -47,14 +51,15 @@ def test_graded_clustered_and_diagonal_spectra(solver, eps, bounds):
 
 @pytest.mark.parametrize(("least", "tolerance"), [(1e-3, 3e-4), (30 * reference.FLOOR32, 6e-3)])
 @pytest.mark.parametrize("eps", [0.0, 1e-3, 1.0, 100.0])
-def test_the_resolvents_error_is_as_documented(least, tolerance, eps):
+@by_resolvents
+def test_the_resolvents_error_is_as_documented(solver, least, tolerance, eps):
     values = np.geomspace(least, 0.5, 200)
     spectra = np.stack([values, 1 - values], 1)
-    gains = solve(spectra[..., None] * np.eye(2), np.ones_like(spectra, np.float32), "native", eps)
+    gains = solve(spectra[..., None] * np.eye(2), np.ones_like(spectra, np.float32), solver, eps)
     np.testing.assert_allclose(gains, 1 / (np.sqrt(spectra) + eps), rtol=tolerance)
 
 
-@both_solvers
+@every_solver
 @pytest.mark.parametrize("bounds", [None, (0.0, 1e9)])
 def test_the_floor_holds_within_a_factor_of_two(solver, bounds):
     """Stored matrices drift to slightly negative eigenvalues."""
@@ -85,14 +90,15 @@ def test_float64_is_accurate_on_well_conditioned_blocks(solver, size, bounds, x6
 
 @pytest.mark.parametrize(("least", "tolerance"), [(1e-9, 1e-9), (30 * reference.FLOOR64, 6e-3)])
 @pytest.mark.parametrize("eps", [0.0, 1e-8, 1e-7, 1e-3, 100.0])
-def test_the_resolvents_error_in_float64_is_as_documented(least, tolerance, eps, x64):
+@by_resolvents
+def test_the_resolvents_error_in_float64_is_as_documented(solver, least, tolerance, eps, x64):
     values = np.geomspace(least, 0.5, 200)
     spectra = np.stack([values, *[(1 - values) / 15] * 15], 1)  # Smaller blocks take QL sweeps.
-    gains = solve(spectra[..., None] * np.eye(16), np.ones_like(spectra), "native", eps)
+    gains = solve(spectra[..., None] * np.eye(16), np.ones_like(spectra), solver, eps)
     np.testing.assert_allclose(gains, 1 / (np.sqrt(spectra) + eps), rtol=tolerance)
 
 
-@both_solvers
+@every_solver
 @pytest.mark.parametrize("bounds", [None, (0.0, 1e12)])
 def test_float64_has_its_own_floor(solver, bounds, x64):
     least = reference.FLOOR64 * np.array([-1, 0, 0.1, 1, 10, 30])
@@ -102,7 +108,7 @@ def test_float64_has_its_own_floor(solver, bounds, x64):
     assert (np.abs(np.log2(gains * np.sqrt(np.maximum(least, reference.FLOOR64)))) < 1).all()
 
 
-@both_solvers
+@every_solver
 @pytest.mark.parametrize("rows", [1024, 1030])
 def test_the_workspace_does_not_grow_with_the_block_matrices(solver, rows):
     tx, params = ab.adablock(0.1, solver=solver), jax.ShapeDtypeStruct((rows, 4096), jnp.float32)
@@ -169,7 +175,26 @@ def test_the_native_boundary_checks_what_it_adds_to(change, message):
         "gradient": ones,
         "seeds": np.uint32(ones),
     } | change
-    call = jax.ffi.ffi_call(f"{cpu.TARGET}_accumulate", [jax.typeof(ones), jax.typeof(codes)])
+    call = jax.ffi.ffi_call(cpu.TARGET, [jax.typeof(ones), jax.typeof(codes)])
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
+        jax.block_until_ready(call(*given.values(), axis=np.int64(0), size=np.int64(4)))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"rates": np.ones(3, np.float32)}, "decay and weight"),
+        ({"moment": np.ones((8, 3, 4), np.float32)}, "number of slots"),
+        ({"gradient": np.ones((8, 2), np.float32)}, "moment's shape"),
+        ({"gradient": np.ones((8, 3), np.int32)}, "dtype"),
+        ({}, "alias"),
+    ],
+)
+def test_the_native_boundary_checks_the_floats_that_it_adds_to(change, message):
+    assert ab.solver_in_use() == "native"
+    ones = np.ones((8, 3, 3), np.float32)
+    given = {"rates": ones[0, 0, :2], "moment": ones, "gradient": ones[..., 0]} | change
+    call = jax.ffi.ffi_call(cpu.TARGET, jax.typeof(given["moment"]))
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
         jax.block_until_ready(call(*given.values(), axis=np.int64(0), size=np.int64(4)))
 
@@ -181,13 +206,44 @@ def test_lowers_for_accelerators_with_no_host_callback(name, platform):
     tx = make(name, l1=0.1) if name == "ada_fd" else make(name)
     text = jax.jit(tx.update).trace(tree(), tx.init(tree()), tree()).lower(lowering_platforms=(platform,)).as_text()
     calls = set(re.findall(r"custom_call @(\w+)", text))
-    assert any(re.search("syevd|Eigh|gesvd|Qr", call) for call in calls)  # The platform's own decomposition.
+    decomposes = platform == "cuda" or bool(re.search("clip|amsgrad|ada_fd", name))
+    assert any(re.search("syevd|Eigh|gesvd|Qr", call) for call in calls) == decomposes
+    assert decomposes or not calls
     assert not any(word in text for word in ("callback", "lapack", cpu.TARGET, "CustomSPMDPartitioning"))
 
 
-def test_gpu_chunks_stay_far_under_cusolvers_limit():
-    tx, params = ab.adablock(0.1), jax.ShapeDtypeStruct((8192, 8192), jnp.float32)
-    traced = jax.jit(tx.update).trace(params, jax.eval_shape(tx.init, params))
-    (call,) = (line for line in traced.lower(lowering_platforms=("cuda",)).as_text().splitlines() if "syevd" in line)
+def blocks_in_a_chunk(text, routine):
+    """The batch of the one call to this routine, on blocks of 16."""
+    (call,) = (line for line in text.splitlines() if routine in line and "custom_call" in line)
     shape = call.split(": (tensor<")[1].split("xf32")[0].split("x")
-    assert 2**14 < np.prod([int(length) for length in shape]) / 16**2 <= 2**16
+    return np.prod([int(length) for length in shape]) // 16**2
+
+
+def lowered_for(platform, sharding=None):
+    tx, params = ab.adablock(0.1, solver="eigh"), jax.ShapeDtypeStruct((8192, 8192), jnp.float32, sharding=sharding)
+    traced = jax.jit(tx.update).trace(params, jax.eval_shape(tx.init, params))
+    return traced.lower(lowering_platforms=(platform,)).as_text()
+
+
+def test_gpu_chunks_stay_far_under_cusolvers_limit():
+    assert 2**14 < blocks_in_a_chunk(lowered_for("cuda"), "syevd") <= 2**16
+
+
+@pytest.mark.several_devices
+def test_on_an_auto_mesh_a_tpus_limit_is_for_each_device():
+    mesh = jax.make_mesh((8,), ("x",), (jax.sharding.AxisType.Auto,))
+    with jax.set_mesh(mesh):
+        assert blocks_in_a_chunk(lowered_for("tpu", jax.NamedSharding(mesh, jax.P("x"))), "Eigh") == 8 * 2**14
+
+
+@pytest.mark.several_devices
+@pytest.mark.parametrize("spec", [jax.P(), jax.P("x"), jax.P(None, "x")], ids=str)
+def test_on_an_auto_mesh_each_gpu_takes_the_limit_however_the_leaf_is_split(spec, monkeypatch):
+    """The GPU's way of chunking is compiled for the CPU, where each device's batch can be read from the program."""
+    monkeypatch.setattr(eigh, "chunk_limit", lambda platform, size: 32)
+    sharding = jax.NamedSharding(jax.make_mesh((8,), ("x",), (jax.sharding.AxisType.Auto,)), spec)
+    operands = Operands(*(jax.ShapeDtypeStruct(x, jnp.float32, sharding=sharding) for x in [(128, 64), (128, 64, 3)]))
+    solve = jax.jit(lambda operands, scalars: eigh.EighSolver().solve(operands, scalars, 4, 0, "cuda"))
+    text = solve.lower(operands, Scalars(1.0, 1e-8)).compile().as_text()
+    (batch,) = re.findall(r"= \(f32\[([\d,]+),4,4\].*syevd", text)
+    assert np.prod([int(length) for length in batch.split(",")]) == 32

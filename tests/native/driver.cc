@@ -2,6 +2,7 @@
 //
 // Usage: driver KERNEL DTYPE < problems > results. A problem is eight int64s (outer, run, inner, size, slots,
 // spectrum, amsgrad, bytes a code), Scalars, and then its arrays. One with codes first has a gradient added to them.
+// One with 0 slots is only an update of V in floats: Rates, V and the gradient.
 // Built with EMULATE_CUDA it runs the CUDA kernels, and otherwise the named CPU kernel.
 #include <cstdio>
 #include <string>
@@ -28,7 +29,10 @@ bool solve(const std::string&, const Problem<float>& p) {
   return launch(p, scratch.data(), scratch.size(), nullptr) == cudaSuccess;
 }
 
-bool solve(const std::string&, const Accumulation<float>& p) { return launch(p, nullptr) == cudaSuccess; }
+template <class Accumulation>
+bool solve(const std::string&, const Accumulation& p) {
+  return launch(p, nullptr) == cudaSuccess;
+}
 #else
 template <class Task>
 bool solve(const std::string& name, const Task& p) {
@@ -52,11 +56,25 @@ void write_array(const std::vector<T>& values) {
 }
 
 template <class Real>
+bool add_to_floats(const std::string& kernel, const Geometry& geometry, int64_t count) {
+  const auto rates = read_array<Rates<Real>>(1);
+  auto moment = read_array<Real>(count * (geometry.size / 2 + 1));
+  const auto gradient = read_array<Real>(count);
+  const bool done = solve(kernel, FloatAccumulation<Real>{geometry, moment.data(), gradient.data(), rates.data()});
+  write_array(moment);
+  return done;
+}
+
+template <class Real>
 int solve_all(const std::string& kernel) {
   for (std::vector<int64_t> head; !(head = read_array<int64_t>(8)).empty();) {
     const Geometry geometry{head[0], head[1], head[2], int(head[3])};
     const int64_t count = head[0] * head[1] * head[2];
     const int slots = head[4], bytes = head[7];
+    if (slots == 0) {
+      if (!add_to_floats<Real>(kernel, geometry, count)) return 1;
+      continue;
+    }
     const auto scalars = read_array<Scalars<Real>>(1);
     auto moment = read_array<Real>(count * (bytes ? 1 : slots));
     const auto direction = read_array<Real>(count), peaks = read_array<Real>(count * head[6]);
@@ -70,7 +88,7 @@ int solve_all(const std::string& kernel) {
       const auto seeds = read_array<uint32_t>(count);
       stored = read_array<char>(count * slots * bytes);
       codes = {stored.data(), bytes, slots};
-      const Accumulation<Real> p{geometry, moment.data(), codes, gradient.data(), seeds.data(), rates.data()};
+      const CodeAccumulation<Real> p{geometry, moment.data(), codes, gradient.data(), seeds.data(), rates.data()};
       if (!solve(kernel, p)) return 1;
     }
     std::vector<Real> result(count), new_peaks(peaks.size());

@@ -49,8 +49,8 @@ def radablock(
         block_size: The most weights in a block. It is short for `partition=fan_in(block_size)`, and is 16 by default.
         partition: Which weights form blocks: a rule for all leaves, a chooser such as `fan_in`, or a pytree prefix of
             those. By default, a block holds weights that feed one output unit.
-        solver: `"native"` is the C++ or CUDA solver, and `"eigh"` is plain JAX and far slower. `"auto"` is native
-            wherever that works. An `ab.Solver` is taken too.
+        solver: `"native"` is the C++ or CUDA solver. `"portable"` and `"eigh"` are plain JAX, and far slower. `"auto"`
+            is native wherever that works, and portable on a TPU. An `ab.Solver` is taken too.
         nesterov: Whether m̂ looks one step ahead, as in `optax.nadam`.
         bias_correction: Whether m and V are corrected for their start at 0. False gives the paper's Algorithm 1.
         mu_dtype: The dtype in which m is stored, by default float32 or wider. bfloat16 can make steps several times too
@@ -123,8 +123,8 @@ def radablockw(
         block_size: The most weights in a block. It is short for `partition=fan_in(block_size)`, and is 16 by default.
         partition: Which weights form blocks: a rule for all leaves, a chooser such as `fan_in`, or a pytree prefix of
             those. By default, a block holds weights that feed one output unit.
-        solver: `"native"` is the C++ or CUDA solver, and `"eigh"` is plain JAX and far slower. `"auto"` is native
-            wherever that works. An `ab.Solver` is taken too.
+        solver: `"native"` is the C++ or CUDA solver. `"portable"` and `"eigh"` are plain JAX, and far slower. `"auto"`
+            is native wherever that works, and portable on a TPU. An `ab.Solver` is taken too.
         nesterov: Whether m̂ looks one step ahead, as in `optax.nadam`.
         bias_correction: Whether m and V are corrected for their start at 0. False gives the paper's Algorithm 1.
         mu_dtype: The dtype in which m is stored, by default float32 or wider. bfloat16 can make steps several times too
@@ -211,8 +211,8 @@ def radablock_clip(
         block_size: The most weights in a block. It is short for `partition=fan_in(block_size)`, and is 16 by default.
         partition: Which weights form blocks: a rule for all leaves, a chooser such as `fan_in`, or a pytree prefix of
             those. By default, a block holds weights that feed one output unit.
-        solver: `"native"` is the C++ or CUDA solver, and `"eigh"` is plain JAX and far slower. `"auto"` is native
-            wherever that works. An `ab.Solver` is taken too.
+        solver: `"native"` is the C++ or CUDA solver. `"portable"` and `"eigh"` are plain JAX, and far slower. `"auto"`
+            is native wherever that works, and portable on a TPU. An `ab.Solver` is taken too.
         nesterov: Whether m̂ looks one step ahead, as in `optax.nadam`.
         bias_correction: Whether m and V are corrected for their start at 0. False gives the paper's Algorithm 1.
         mu_dtype: The dtype in which m is stored, by default float32 or wider. bfloat16 can make steps several times too

@@ -76,7 +76,7 @@ class _Split:
     ) -> tuple[Mesh, Callable[..., PyTree], PyTree, PyTree]:
         """Given the shardings that the compiler proposes: what to run on a shard, and the shardings that we need."""
         arrays, scalars, tag = operands
-        proposed = jax.tree.leaves(arrays)[0].sharding
+        proposed = max(jax.tree.leaves(arrays), key=lambda array: array.size).sharding  # V, if any, stays where it is.
         spec = sharding.whole_block_spec(proposed, self.shape, self.grain)
         array_spec, scalar_spec = sharding.specs_of_arguments(spec, self.members)
 

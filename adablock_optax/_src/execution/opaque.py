@@ -15,7 +15,7 @@ from adablock_optax._src.execution import auto_axes, explicit_axes
 from adablock_optax._src.execution.sharding import Local
 
 
-def opaque(local: Local, equivalent: Local, grain: Sequence[int], name: str) -> Local:
+def opaque(local: Local, equivalent: Local, grain: Sequence[int], name: str, loop: bool = True) -> Local:
     """`local` on each device's shard. `vmap` loops over it, and `equivalent` stands in under differentiation.
 
     Args:
@@ -23,14 +23,22 @@ def opaque(local: Local, equivalent: Local, grain: Sequence[int], name: str) -> 
         equivalent: The same in plain JAX.
         grain: What a shard's length must be a multiple of, along each of the leaf's axes.
         name: Tells `local` from every other function that could be given the same arrays.
+        loop: If false, `equivalent` stands in under `vmap` too. A loop copies each member's arrays in and out, which
+            can cost more than `local` saves.
     """
-    wrapped = jax.custom_jvp(_batched_by_loop(standard_promotion(local), grain, name, members=0))
+    in_batches = None if loop else standard_promotion(equivalent)
+    return with_derivative_of(equivalent, _batched(standard_promotion(local), grain, name, 0, in_batches))
+
+
+def with_derivative_of(equivalent: Local, function: Local) -> Local:
+    """`function`, for which `equivalent` stands in under differentiation."""
+    wrapped = jax.custom_jvp(standard_promotion(function))
     wrapped.defjvp(standard_promotion(lambda primals, tangents: jax.jvp(equivalent, primals, tangents)))
     return wrapped
 
 
-def _batched_by_loop(local: Local, grain: Sequence[int], name: str, members: int) -> Local:
-    """Under `vmap`, each device loops over the members of the batch that it holds.
+def _batched(local: Local, grain: Sequence[int], name: str, members: int, in_batches: Local | None = None) -> Local:
+    """Under `vmap`, each device loops over the members of the batch that it holds, unless `in_batches` takes them.
 
     The batch becomes one more leading axis of the arrays and the scalars, along which a shard can have any length.
     `members` counts the axes that earlier `vmap`s have added in that way.
@@ -52,7 +60,8 @@ def _batched_by_loop(local: Local, grain: Sequence[int], name: str, members: int
             return jax.lax.map(lambda member: local(*member), (arrays, scalars))
 
         arrays, scalars = jax.tree.map(with_batch, arguments, tuple(is_batched))
-        results = _batched_by_loop(loop, [1, *grain], name, members + 1)(arrays, scalars)
+        whole_batch = _batched(loop, [1, *grain], name, members + 1) if in_batches is None else jax.vmap(in_batches)
+        results = whole_batch(arrays, scalars)
         return results, jax.tree.map(lambda _: True, results)
 
     return call
@@ -64,7 +73,7 @@ def one_at_a_time(routine: Callable[..., Tree], elsewhere: Callable[..., Tree] |
     jaxlib splits a large batch among the threads of the pool that it runs in, and waits for them. Several such calls
     at once deadlock. Other platforms call `elsewhere`, which by default is the routine itself.
     """
-    looped = _batched_by_loop(standard_promotion(lambda arrays, _: routine(*arrays)), (), routine.__name__, members=0)
+    looped = _batched(standard_promotion(lambda arrays, _: routine(*arrays)), (), routine.__name__, members=0)
 
     def call(*arrays: jax.Array) -> Tree:
         return jax.lax.platform_dependent(*arrays, cpu=lambda *own: looped(own, ()), default=elsewhere or routine)

@@ -35,6 +35,12 @@ def auto_devices(array: jax.Array) -> int:
     return math.prod(size for size, kind in zip(mesh.axis_sizes, mesh.axis_types, strict=True) if kind == AxisType.Auto)
 
 
+def known_devices(array: jax.Array) -> int:
+    """Among how many devices of its mesh the array may be split, by its type or by the compiler."""
+    mesh = jax.typeof(array).sharding.mesh
+    return math.prod(mesh.shape[name] for name in (*mesh.auto_axes, *mesh.explicit_axes))
+
+
 def on_auto_mesh(array: jax.Array) -> bool:
     """Whether the array is known to lie on a mesh over which the compiler may split it."""
     return not jax.typeof(array).sharding.mesh.empty and auto_devices(array) > 1

@@ -1,6 +1,7 @@
 """Where the blocks of one leaf lie, and how to run a kernel over them."""
 
 import dataclasses
+import functools
 import hashlib
 import math
 from collections.abc import Callable
@@ -11,6 +12,7 @@ import numpy as np
 
 from adablock_optax._src.basics.trees import PyTree
 from adablock_optax._src.execution import explicit_axes
+from adablock_optax._src.storage import products
 
 Kernel = Callable[[PyTree, PyTree, int, int], PyTree]
 """`(arrays, scalars, size, axis) -> results`, for blocks of `size` consecutive coordinates along `axis`.
@@ -63,6 +65,14 @@ class Layout:
         """Runs the kernel over every block."""
         return kernel(arrays, scalars, 1, 0)
 
+    def partners(self, vector: jax.Array) -> jax.Array:
+        """For each of V's slots, the entry of `vector` that the slot pairs with its own coordinate's."""
+        return vector[..., None]
+
+    def lies_in_order(self, devices: int) -> bool:
+        """Whether blocks are runs that `apply` need not move, however the leaf is split among so many devices."""
+        return False
+
 
 @dataclasses.dataclass(frozen=True)
 class Runs(Layout):
@@ -108,6 +118,17 @@ class Runs(Layout):
             return jax.tree.map(split, kernel(jax.tree.map(merge, arrays), scalars, self.size, start))
 
         return explicit_axes.on_each_shard(local, arrays, scalars, grain)
+
+    def partners(self, vector: jax.Array) -> jax.Array:
+        """For each of V's slots, the entry of `vector` that the slot pairs with its own coordinate's."""
+        return self.apply(products.partners, vector, ())
+
+    def lies_in_order(self, devices: int) -> bool:
+        """Whether `apply` need not move the blocks, however the leaf is split among so many devices."""
+        first, *others = self.axes
+        if devices > 1:
+            return not others and self.shape[first] % (self.size * devices) == 0
+        return self.axes == tuple(range(first, first + len(self.axes)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -168,3 +189,23 @@ class Labelled(Layout):
             return jax.tree.map(restore, *parts)
 
         return explicit_axes.on_each_shard(local, arrays, scalars, grain=self.shape)
+
+    def partners(self, vector: jax.Array) -> jax.Array:
+        """Looks up each slot's partner in a ring: its block's indices, and then the first of them again.
+
+        With 3 slots, the block (2, 5, 6, 9) has the ring (2, 5, 6, 9, 2, 5), and coordinate 6 the partners (6, 9, 2).
+        """
+        rings, starts, used = [], np.zeros(math.prod(self.shape), np.int32), 0
+        for blocks in self.members:
+            size = blocks.shape[1]
+            ring = blocks[:, np.arange(size + self.slots - 1) % size]
+            starts[blocks] = used + np.arange(ring.size).reshape(ring.shape)[:, :size]
+            rings.append(ring.ravel())
+            used += ring.size
+        all_rings = np.concatenate(rings, dtype=np.int32)
+
+        def local(vector: jax.Array, _: tuple[()]) -> jax.Array:
+            window = functools.partial(jax.lax.dynamic_slice_in_dim, all_rings, slice_size=self.slots)
+            return jnp.take(vector.ravel(), jax.vmap(window)(starts), mode="clip").reshape(*self.shape, self.slots)
+
+        return explicit_axes.on_each_shard(local, vector, (), grain=self.shape)

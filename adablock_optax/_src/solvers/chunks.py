@@ -6,11 +6,12 @@ Take a leaf of shape `[40, 6]`, with blocks of 4 along its first axis, on 2 devi
 2. Each axis of the grid is split in two, (shard, position), and the block's own axis is kept beside the first:
    `[2, 5, 4, 2, 3]`. However the leaf is sharded, a device then holds whole entries of the shard axes.
 3. A chunk takes all shards and a window of the positions. A window of 2 × 3 makes it `[2, 2, 4, 2, 3]`: 24 blocks.
-4. The function gets the chunk with the block's axis last, as `[2, 2, 2, 3, 4]`.
+4. The function gets the chunk with its shards first, its positions as one axis, and the block's axis last:
+   `[2, 2, 6, 4]`.
 5. Three chunks cover the five positions, and the last overlaps the one before it. Their results are pasted together.
 
-No two axes are ever merged, and every device has an equal share of every chunk. So a sharded leaf needs no
-communication.
+No shard axis is ever merged with another axis, and every device has an equal share of every chunk. So a sharded leaf
+needs no communication.
 """
 
 import dataclasses
@@ -22,9 +23,23 @@ import jax
 import jax.numpy as jnp
 
 from adablock_optax._src.basics.trees import PyTree
-from adablock_optax._src.execution.sharding import first_array
+from adablock_optax._src.execution import sharding
 
 Entry = TypeVar("Entry")
+
+MOST_SHARES = 16
+"""The most devices for which a chunk grows. A leaf that the mesh replicates has its whole chunk on every device."""
+
+
+def map_split_blocks(function: Callable[[PyTree], PyTree], arrays: PyTree, size: int, axis: int, limit: int) -> PyTree:
+    """`map_blocks` with a limit for each device, on a leaf that the compiler may split in a way that we cannot see.
+
+    With no mesh the leaf is most likely on one device, so the limit does not grow with their number.
+    """
+    first = sharding.first_array(arrays)
+    devices = sharding.auto_devices(first)
+    shares = min(devices, MOST_SHARES) if sharding.on_auto_mesh(first) else 1
+    return map_blocks(function, arrays, size, axis, shares * limit, devices)
 
 
 def map_blocks(
@@ -40,7 +55,7 @@ def map_blocks(
         limit: The most blocks in a chunk, where `devices` allows.
         devices: Every chunk is spread evenly over this many shards of any axis.
     """
-    shape = first_array(arrays).shape
+    shape = sharding.first_array(arrays).shape
     end_of_whole_blocks = shape[axis] - shape[axis] % size
     whole, short = range(end_of_whole_blocks), range(end_of_whole_blocks, shape[axis])
     parts = [
@@ -110,6 +125,12 @@ class _Grid:
         shape[self.axis] *= self.size
         return array.reshape(*shape, *array.shape[self.split_rank :])
 
+    @property
+    def _places_in_a_chunk(self) -> list[int]:
+        """Where each axis of a split array goes, before the positions are merged: `[0, 2, 4, 1, 3]`."""
+        rank = len(self.shards)
+        return self._in_split_order(range(rank), range(rank, 2 * rank), 2 * rank)
+
     def _corner(self, chunk: jax.Array, rank: int) -> list[jax.Array]:
         """Where a chunk starts in a split array. JAX moves a window back that would reach past the end."""
         zero = jnp.zeros_like(chunk)  # All of a slice's indices must have one dtype.
@@ -118,14 +139,17 @@ class _Grid:
         return self._in_split_order([zero] * len(starts), starts, zero) + [zero] * (rank - self.split_rank)
 
     def cut(self, array: jax.Array, chunk: jax.Array) -> jax.Array:
-        """One chunk of a split array, with the block's axis after the grid's: `[2, 2, 2, 3, 4, ...]`."""
-        extents = [*self._in_split_order(self.shards, self.window, self.size), *array.shape[self.split_rank :]]
+        """One chunk of a split array, as the function gets it: `[2, 2, 6, 4, ...]`."""
+        further_axes = array.shape[self.split_rank :]
+        extents = [*self._in_split_order(self.shards, self.window, self.size), *further_axes]
         part = jax.lax.dynamic_slice(array, self._corner(chunk, array.ndim), extents)
-        return jnp.moveaxis(part, self.block_axis, self.split_rank - 1)
+        part = jnp.moveaxis(part, range(self.split_rank), self._places_in_a_chunk)
+        return part.reshape(*self.shards, -1, self.size, *further_axes)
 
     def uncut(self, part: jax.Array) -> jax.Array:
-        """Moves the block's axis back to where a split array has it."""
-        return jnp.moveaxis(part, self.split_rank - 1, self.block_axis)
+        """Gives a chunk the axes of a split array again."""
+        part = part.reshape(*self.shards, *self.window, *part.shape[len(self.shards) + 1 :])
+        return jnp.moveaxis(part, self._places_in_a_chunk, range(self.split_rank))
 
     def paste(self, array: jax.Array, part: jax.Array, chunk: jax.Array) -> jax.Array:
         """The split array with one chunk replaced."""
@@ -153,8 +177,9 @@ def _map_grid(function: Callable[[PyTree], PyTree], arrays: PyTree, grid: _Grid)
     if count == 1:
         results = jax.tree.map(grid.uncut, results_of(jnp.array(0)))
     else:
-        leaf = grid.split(first_array(arrays))
-        empty = jax.tree.map(lambda part: _zeros_for(part, leaf), jax.eval_shape(results_of, 0))
+        leaf = grid.split(sharding.first_array(arrays))
+        parts = jax.eval_shape(lambda: jax.tree.map(grid.uncut, results_of(jnp.array(0))))
+        empty = jax.tree.map(lambda part: _zeros_for(part, leaf), parts)
         results = jax.lax.fori_loop(0, count, fill_in, empty)
     return jax.tree.map(grid.join, results)
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -17,15 +17,19 @@ from adablock_optax._src.solvers.eigh import EighSolver
 from adablock_optax._src.solvers.interface import CodeSolver, Solver
 from adablock_optax._src.solvers.native.cpu import CpuSolver
 from adablock_optax._src.solvers.native.cuda import CudaSolver
+from adablock_optax._src.solvers.native.solver import NativeSolver
+from adablock_optax._src.solvers.portable import PortableSolver
 from adablock_optax._src.solvers.problem import Operands, Scalars, Solution
+from adablock_optax._src.storage import products
 from adablock_optax._src.storage.encoding import Coded, Rates, Sample
 
-SolverName = Literal["auto", "native", "eigh"] | Solver
+SolverName = Literal["auto", "native", "portable", "eigh"] | Solver
 """What `solver=` takes."""
 
 CANDIDATES: dict[str, tuple[Solver, ...]] = {
-    "auto": (CpuSolver(), CudaSolver()),
+    "auto": (CpuSolver(), CudaSolver(), PortableSolver(only_on="tpu")),
     "native": (CpuSolver(), CudaSolver(needs_device=False)),
+    "portable": (PortableSolver(), EighSolver()),
     "eigh": (EighSolver(),),
 }
 """The solvers that each name tries, in order. If none will do, "auto" takes eigh and the others raise."""
@@ -67,7 +71,16 @@ class Choice:
 
         return self._on_any_platform(branch, operands, scalars)
 
-    def accumulate(self, sample: Sample, rates: Rates, size: int, axis: int) -> Coded:
+    def accumulate_floats(self, arrays: tuple[jax.Array, jax.Array], rates: Rates, size: int, axis: int) -> jax.Array:
+        """The kernel that adds a gradient to V in floats."""
+
+        def branch(solver: Solver, platform: str, arrays: tuple[jax.Array, jax.Array], rates: Rates) -> jax.Array:
+            accumulate = solver.accumulate_floats if isinstance(solver, NativeSolver) else products.accumulate
+            return accumulate(arrays, rates, size, axis)
+
+        return self._on_any_platform(branch, arrays, rates)
+
+    def accumulate_codes(self, sample: Sample, rates: Rates, size: int, axis: int) -> Coded:
         """The kernel that adds a gradient to V's codes."""
         if size == 1:
             vector, (variance, codes), _ = sample
@@ -75,7 +88,7 @@ class Choice:
 
         def branch(solver: Solver, platform: str, sample: Sample, rates: Rates) -> Coded:
             able = solver if isinstance(solver, CodeSolver) else EighSolver()
-            return able.accumulate(sample, rates, size, axis, platform)
+            return able.accumulate_codes(sample, rates, size, axis, platform)
 
         return self._on_any_platform(branch, sample, rates)
 
@@ -97,26 +110,36 @@ def check_name(solver: SolverName) -> None:
         raise ValueError(f"`solver` must be one of {tuple(CANDIDATES)} or an ab.Solver, got {solver!r}.")
 
 
-def choose(
-    solver: SolverName, sizes: Sequence[int], dtype: np.dtype, weights: int, leaf: str, coded: bool = False
-) -> Choice:
+class Needs(NamedTuple):
+    """What a leaf asks of a solver.
+
+    Attributes:
+        sizes: The block sizes with which the leaf's layout calls its kernel.
+        dtype: The state's.
+        codes: Whether V is kept in codes.
+        eigenvalues: Whether the solve has bounds or peaks.
+    """
+
+    sizes: Sequence[int]
+    dtype: np.dtype
+    codes: bool = False
+    eigenvalues: bool = False
+
+
+def choose(solver: SolverName, needs: Needs, weights: int, leaf: str) -> Choice:
     """The solvers for a leaf.
 
     Args:
         solver: As the user gave it.
-        sizes: The block sizes with which the leaf's layout calls its kernel.
-        dtype: The state's.
+        needs: The leaf's.
         weights: How many the leaf has.
         leaf: What to call the leaf in an error or a warning.
-        coded: Whether V is kept in codes.
     """
-    sizes = [size for size in sizes if size > 1]
-    if not sizes:
+    if max(needs.sizes) == 1:
         return Choice(*[DiagonalSolver()] * len(platforms.PLATFORMS))
-    candidates = (solver,) if isinstance(solver, Solver) else CANDIDATES[solver]
     chosen = {}
     for platform in platforms.PLATFORMS:
-        found = _first_that_will_do(candidates, platform, sizes, dtype, coded)
+        found = _first_that_will_do(solver, platform, needs)
         if isinstance(found, Solver):
             chosen[platform] = found
             continue
@@ -128,20 +151,28 @@ def choose(
     return Choice(**chosen)
 
 
-def _first_that_will_do(
-    candidates: Sequence[Solver], platform: str, sizes: Sequence[int], dtype: np.dtype, coded: bool
-) -> Solver | ValueError | RuntimeError:
+def choose_quietly(solver: SolverName, needs: Needs) -> Choice:
+    """The solvers for V's update in floats. Plain JAX does that well enough, so only the solve warns or raises."""
+    found = {platform: _first_that_will_do(solver, platform, needs) for platform in platforms.PLATFORMS}
+    return Choice(**{platform: own if isinstance(own, Solver) else EighSolver() for platform, own in found.items()})
+
+
+def _first_that_will_do(solver: SolverName, platform: str, needs: Needs) -> Solver | ValueError | RuntimeError:
     """A solver, or why there is none: a ValueError for unsuitable blocks, and else a RuntimeError."""
     failure: ValueError | RuntimeError = NotImplementedError(
-        f'Only solver="eigh" and "auto" run on this device ({platform}). `radablock` solves fewer leaves a step.'
+        f'This device ({platform}) has no native solver. solver="portable" may be quicker than eigh, and `radablock` '
+        "solves fewer leaves a step."
     )
-    for candidate in candidates:
+    sizes = [size for size in needs.sizes if size > 1]
+    for candidate in (solver,) if isinstance(solver, Solver) else CANDIDATES[solver]:
         if not candidate.runs_on(platform):
             continue
         tests = [candidate.obstacle]
-        if coded and isinstance(candidate, CodeSolver):
+        if needs.codes and isinstance(candidate, CodeSolver):
             tests.append(candidate.obstacle_to_codes)
-        if refusal := next(filter(None, (candidate.refusal(size, dtype) for size in sizes)), None):
+        if needs.eigenvalues and not candidate.finds_eigenvalues:
+            failure = ValueError(f"Clipping and AMSGrad need eigenvalues, and the {candidate.name} solver finds none.")
+        elif refusal := next(filter(None, (candidate.refusal(size, needs.dtype) for size in sizes)), None):
             failure = ValueError(refusal)
         elif obstacle := next(filter(None, (test(size) for test in tests for size in sizes)), None):
             failure = RuntimeError(obstacle)
@@ -158,19 +189,14 @@ def _warn_of_eigh(platform: str, cause: Exception, weights: int, leaf: str) -> N
         return
     _warned.add((platform, type(cause)))
     message = f'{leaf}: solver="auto" is using eigh, which is far slower. {cause} solver="eigh" silences this.'
-    if type(cause) is RuntimeError and jax.process_count() > 1:
-        message += (
-            f" This is process {jax.process_index()}, and the others may have chosen otherwise: "
-            'give them all solver="native" or solver="eigh".'
-        )
     warnings.warn(message, stacklevel=2)
 
 
 def solver_in_use(solver: SolverName = "auto", block_size: int = 16, dtype: jax.typing.DTypeLike = "float32") -> str:
-    """Names the solver that blocks like these get on the default device: "native", "eigh" or "diagonal".
+    """Names the solver that blocks like these get on the default device: "native", "portable", "eigh" or "diagonal".
 
-    It chooses just as `update` does. So it runs the GPU's check, warns if "auto" falls back to eigh, and raises if
-    "native" cannot run.
+    It chooses just as `update` does without clipping or AMSGrad. So it runs the GPU's check, warns if "auto" falls
+    back to eigh, and raises if "native" cannot run.
 
     Args:
         solver: As given to the optimizer.
@@ -185,4 +211,4 @@ def solver_in_use(solver: SolverName = "auto", block_size: int = 16, dtype: jax.
     check_name(solver)
     size = checks.static_int("block_size", block_size, 1)
     state_dtype = trees.state_dtype(jax.dtypes.canonicalize_dtype(checks.float_dtype("dtype", dtype)))
-    return choose(solver, [size], state_dtype, size, f"Blocks of {size}").expected.name
+    return choose(solver, Needs([size], state_dtype), size, f"Blocks of {size}").expected.name

@@ -1,4 +1,4 @@
-"""The portable solver: batched `eigh` in plain JAX, in chunks that suit the platform."""
+"""The solver that takes everything: batched `eigh` in plain JAX, in chunks that suit the platform."""
 
 import dataclasses
 import functools
@@ -32,7 +32,7 @@ class EighSolver(CodeSolver):
         """Decomposes every block."""
         return map_on_platform(spectral.solve, platform, operands, scalars, size, axis)
 
-    def accumulate(self, sample: Sample, rates: Rates, size: int, axis: int, platform: str) -> Coded:
+    def accumulate_codes(self, sample: Sample, rates: Rates, size: int, axis: int, platform: str) -> Coded:
         """Decodes, updates and encodes one chunk of blocks after another."""
         return map_on_platform(_accumulate, platform, sample, rates, size, axis)
 
@@ -42,7 +42,7 @@ def _accumulate(_: spectral.Eigh, sample: Sample, rates: Rates) -> Coded:
 
 
 def chunk_limit(platform: str, size: int) -> int:
-    """The most blocks to decompose in one call."""
+    """The most blocks that a device decomposes in one call."""
     if platform == "cpu":
         # jaxlib costs a matrix at 5 size³, and splits a batch into tasks of at least 200,000. With several tasks it
         # waits for them on the pool that it runs in, and concurrent calls can deadlock. One task runs in place.
@@ -65,22 +65,27 @@ def grain(rank: int, size: int, axis: int) -> list[int]:
     return [size if index == axis else 1 for index in range(rank)]
 
 
-def plain(function: BlockFunction, platform: str, arrays: PyTree, scalars: PyTree, size: int, axis: int) -> PyTree:
-    """Maps the function over all blocks, with nothing but ordinary JAX operations."""
-    on_cpu = platform == "cpu"
-    eigh = _unbatched_eigh if on_cpu else _eigh
-    devices = 1 if on_cpu else sharding.auto_devices(sharding.first_array(arrays))
-    limit = chunk_limit(platform, size)
-    return chunks.map_blocks(lambda chunk: function(eigh, chunk, scalars), arrays, size, axis, limit, devices)
+def plain(
+    function: BlockFunction, platform: str, arrays: PyTree, scalars: PyTree, size: int, axis: int, alone: bool = False
+) -> PyTree:
+    """Maps the function over all blocks, with nothing but ordinary JAX operations.
+
+    `alone` says that the arrays are one device's. A CPU's chunks are too small to spread over devices in any case.
+    """
+    eigh = _unbatched_eigh if platform == "cpu" else _eigh
+    map_blocks = chunks.map_blocks if alone or platform == "cpu" else chunks.map_split_blocks
+    return map_blocks(lambda chunk: function(eigh, chunk, scalars), arrays, size, axis, chunk_limit(platform, size))
 
 
 def map_on_platform(
     function: BlockFunction, platform: str, arrays: PyTree, scalars: PyTree, size: int, axis: int
 ) -> PyTree:
     """Maps the function over all blocks, in the way that suits the platform."""
-    local = functools.partial(plain, function, platform, size=size, axis=axis)
-    if platform != "cpu":
-        return local(arrays, scalars)
-    # A CPU's chunks are too small to spread over devices, so each device chunks its own shard.
-    own = grain(sharding.first_array(arrays).ndim, size, axis)
-    return opaque(local, local, own, f"{function.__name__} by eigh")(arrays, scalars)
+    first = sharding.first_array(arrays)
+    whole = functools.partial(plain, function, platform, size=size, axis=axis)
+    # Where the compiler can hand us a device's shard, each device chunks its own. The limit then holds for each,
+    # whether the leaf is split or replicated.
+    if platform == "cpu" or (platform == "cuda" and sharding.on_auto_mesh(first)):
+        on_shard, name = functools.partial(whole, alone=True), f"{function.__name__} by eigh on {platform}"
+        return opaque(on_shard, whole, grain(first.ndim, size, axis), name)(arrays, scalars)
+    return whole(arrays, scalars)

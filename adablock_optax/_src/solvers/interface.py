@@ -15,10 +15,12 @@ class Solver(abc.ABC):
     Attributes:
         name: What `solver_in_use` and profilers call it.
         slow_to_compile: Whether leaves that are alike should take turns in one loop, to be compiled once.
+        finds_eigenvalues: Whether it takes bounds and peaks, which clipping and AMSGrad give.
     """
 
     name: ClassVar[str]
     slow_to_compile: ClassVar[bool] = False
+    finds_eigenvalues: ClassVar[bool] = True
 
     def runs_on(self, platform: str) -> bool:
         """Whether it has code for "cpu", "cuda", "tpu" or "other"."""
@@ -49,5 +51,5 @@ class CodeSolver(Solver):
         return None
 
     @abc.abstractmethod
-    def accumulate(self, sample: Sample, rates: Rates, size: int, axis: int, platform: str) -> Coded:
+    def accumulate_codes(self, sample: Sample, rates: Rates, size: int, axis: int, platform: str) -> Coded:
         """`encoding.accumulate`, on blocks that lie as in `solve`."""

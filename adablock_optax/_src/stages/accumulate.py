@@ -1,19 +1,21 @@
 """Adds g gᵀ to one leaf's V, in floats or in codes."""
 
 import dataclasses
-import functools
 from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
 
 from adablock_optax._src.basics import trees
-from adablock_optax._src.execution import jobs
+from adablock_optax._src.execution import jobs, sharding
 from adablock_optax._src.partitions.layouts import Layout
 from adablock_optax._src.partitions.resolve import Leaf
 from adablock_optax._src.solvers import dispatch
-from adablock_optax._src.storage import encoding, packing
+from adablock_optax._src.storage import encoding, products
 from adablock_optax._src.storage.encoding import Coded, Rates, Sample
+
+LARGE_MOMENT = 2**16
+"""From so many floats of V on, a native update saves more time than its call takes."""
 
 
 def job(
@@ -24,26 +26,41 @@ def job(
     solver: dispatch.SolverName,
 ) -> jobs.Job[jax.Array | Coded]:
     """The job whose result is the leaf's new V. `scalars` are the rates and the step's count."""
-    if not isinstance(moment, Coded):
-        return jobs.Job(_InFloats(leaf.layout), (vector, moment), scalars, most_in_a_loop=1)
-    name = f"Leaf '{trees.name_of(leaf.path)}'"
-    choice = dispatch.choose(solver, leaf.layout.sizes, vector.dtype, vector.size, name, coded=True)
-    return jobs.Job(_InCodes(leaf.layout, choice), (vector, moment), scalars, choice.most_in_a_loop)
+    layout, arrays = leaf.layout, (vector, moment)
+    needs = dispatch.Needs(layout.sizes, vector.dtype, codes=isinstance(moment, Coded))
+    if isinstance(moment, Coded):
+        choice = dispatch.choose(solver, needs, vector.size, f"Leaf '{trees.name_of(leaf.path)}'")
+        return jobs.Job(_InCodes(layout, choice), arrays, scalars, choice.most_in_a_loop)
+
+    # Plain JAX updates V wherever it lies, so a native kernel is of use only if V need not be moved for it.
+    devices = max(sharding.known_devices(vector), sharding.known_devices(moment))
+    if moment.size >= LARGE_MOMENT and layout.lies_in_order(devices):
+        return jobs.Job(_InFloats(layout, dispatch.choose_quietly(solver, needs)), arrays, scalars, most_in_a_loop=1)
+    return jobs.Job(_InFloats(layout), arrays, scalars, most_in_a_loop=1)
 
 
 def _in_dtype(rates: Rates, dtype: jax.typing.DTypeLike) -> Rates:
     return Rates(*(jnp.asarray(rate, dtype) for rate in rates))
 
 
+def _split_like_state(vector: jax.Array, stored: jax.Array) -> jax.Array:
+    """A kernel's results are sharded as its first array is. So that V stays split, the gradient is split as V is."""
+    return vector + jnp.zeros_like(stored[..., 0], vector.dtype)
+
+
 @dataclasses.dataclass(frozen=True)
 class _InFloats:
+    """With no choice of solvers, the update is in plain JAX."""
+
     layout: Layout
+    choice: dispatch.Choice | None = None
 
     def __call__(self, arrays: tuple[jax.Array, jax.Array], scalars: tuple[Rates, jax.Array]) -> jax.Array:
-        vector, moment = arrays
-        decay, weight = _in_dtype(scalars[0], moment.dtype)
-        partners = self.layout.apply(functools.partial(packing.partners, slots=self.layout.slots), vector, ())
-        return decay * moment + (weight * vector)[..., None] * partners
+        (vector, moment), (rates, _) = arrays, scalars
+        rates = _in_dtype(rates, moment.dtype)
+        if self.choice is None:
+            return products.added(moment, vector, self.layout.partners(vector), rates)
+        return self.layout.apply(self.choice.accumulate_floats, (_split_like_state(vector, moment), moment), rates)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,10 +70,11 @@ class _InCodes:
 
     def __call__(self, arrays: tuple[jax.Array, Coded], scalars: tuple[Rates, jax.Array]) -> Coded:
         (vector, moment), (rates, count) = arrays, scalars
+        vector = _split_like_state(vector, moment.codes)
         sample, rates = Sample(vector, moment, encoding.seeds(count, vector)), _in_dtype(rates, vector.dtype)
         if self.layout.size > 1:
             sample, rates = _without_derivative((sample, rates))
-        return self.layout.apply(self.choice.accumulate, sample, rates)
+        return self.layout.apply(self.choice.accumulate_codes, sample, rates)
 
 
 @jax.custom_jvp

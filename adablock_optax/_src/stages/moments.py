@@ -60,7 +60,7 @@ def block_moments(
             them most.
         nu_bits: 8 or 16 keeps V's correlations in integers of so many bits. With blocks of 16, the state is then 16
             or 24 bytes a weight in place of 40. Such a step has no derivative. None means 32: V in floats.
-        solver: What updates those integers. Give it the same as `precondition`.
+        solver: What updates V. Give it the same as `precondition`.
 
     Examples:
         >>> tx = optax.chain(ab.block_moments(partition=ab.Blocks(4, axis=0)), ab.precondition())

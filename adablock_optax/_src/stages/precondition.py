@@ -61,8 +61,9 @@ def precondition(
 
     Args:
         eps: Added outside the root.
-        solver: `"native"` for the C++ and CUDA solvers, `"eigh"` for plain JAX, or `"auto"` for native wherever it
-            works and eigh elsewhere. Or a `Solver` of your own. All share one state.
+        solver: `"native"` for the C++ and CUDA solvers, `"portable"` for their algorithm in plain JAX, or `"eigh"`.
+            `"auto"` is native wherever that works, portable on a TPU, and otherwise eigh. A `Solver` of your own
+            is taken too. All share one state.
         amsgrad: Whether to replace each block's sorted eigenvalues by their maxima over all steps. A leaf that
             `random_layer_mask` passes over neither uses nor updates its maxima in that step.
 
@@ -81,8 +82,13 @@ def precondition(
 
     def job(path: trees.Path, pending: Pending, peaks: jax.Array | None) -> jobs.Job[Solution]:
         layout, name = pending.layout, f"Leaf '{trees.name_of(path)}'"
-        coded = isinstance(pending.moment, Coded)
-        choice = dispatch.choose(solver, layout.sizes, pending.direction.dtype, pending.direction.size, name, coded)
+        needs = dispatch.Needs(
+            layout.sizes,
+            pending.direction.dtype,
+            codes=isinstance(pending.moment, Coded),
+            eigenvalues=amsgrad or pending.bounds is not None,
+        )
+        choice = dispatch.choose(solver, needs, pending.direction.size, name)
         operands = Operands(pending.direction, pending.moment, jax.tree.map(trees.widened, peaks))
         scalars = Scalars(pending.scale, eps, pending.bounds)  # type: ignore[arg-type]
         return jobs.Job(_Solve(layout, choice), (operands, pending.selected), scalars, choice.most_in_a_loop)

@@ -12,7 +12,6 @@ from adablock_optax._src.execution import explicit_axes
 from adablock_optax._src.partitions.layouts import Layout
 from adablock_optax._src.solvers import conversion, dispatch, eigh, spectral
 from adablock_optax._src.solvers.problem import Operands, Scalars, variance_of
-from adablock_optax._src.storage import packing
 from adablock_optax._src.storage.encoding import Coded
 
 
@@ -57,7 +56,7 @@ def moved_peaks(peaks: jax.Array, moment: jax.Array | Coded, old: Layout, new: L
 def _eigenvalues(packed: jax.Array, layout: Layout) -> jax.Array:
     """Ascending along each block. They are what AMSGrad's solve makes of peaks that are 0."""
     zeros = jnp.zeros_like(packed[..., 0])
-    solve = dispatch.choose("eigh", layout.sizes, zeros.dtype, zeros.size, "").solve
+    solve = dispatch.choose("eigh", dispatch.Needs(layout.sizes, zeros.dtype), zeros.size, "").solve
     scalars = Scalars(scale=jnp.ones((), zeros.dtype), eps=jnp.zeros((), zeros.dtype))
     return layout.apply(solve, Operands(zeros, packed, zeros), scalars)[1]
 
@@ -93,7 +92,7 @@ def _sources(old: Layout, new: Layout) -> tuple[jax.Array, jax.Array, jax.Array]
     index = jnp.arange(math.prod(old.shape)).reshape(old.shape)
     block, place, size = (x.ravel() for x in old.apply(_places, index, ()))
     own = index.reshape(-1, 1)
-    partner = new.apply(functools.partial(packing.partners, slots=new.slots), index, ()).reshape(-1, new.slots)
+    partner = new.partners(index).reshape(-1, new.slots)
 
     held = block[own] == block[partner]
     gap = jnp.where(held, (place[partner] - place[own]) % size[own], 0)

@@ -2,18 +2,14 @@
 
 import ctypes
 import dataclasses
-import functools
-import math
 from pathlib import Path
 
 import jax
 import numpy as np
 
-from adablock_optax._src.solvers import platforms
-from adablock_optax._src.solvers.interface import CodeSolver
+from adablock_optax._src.solvers import agreement, platforms
 from adablock_optax._src.solvers.native import library, toolchain, trial
-from adablock_optax._src.solvers.problem import Operands, Scalars, Solution
-from adablock_optax._src.storage.encoding import Coded, Rates, Sample
+from adablock_optax._src.solvers.native.solver import NativeSolver
 
 PATH = toolchain.library_path("cuda")
 KERNEL_SIZES = (4, 8, 16, 32, 64, library.MAX_SIZE)
@@ -24,23 +20,22 @@ _faults: dict[tuple[str, int, bool], str | None] = {}
 
 
 @dataclasses.dataclass(frozen=True)
-class CudaSolver(CodeSolver):
-    """Takes float32 blocks of up to 128, with each kernel that has solved a known problem on this machine.
+class CudaSolver(NativeSolver):
+    """Takes float32 blocks of up to 128, with each kernel that has solved known problems on this machine.
+
+    The tests give it a library that emulates CUDA, with a `platform` of "cpu" and its own `target`.
 
     Attributes:
         needs_device: If false, a machine with no GPU can still lower the unchecked call for one.
-        path: The library. The tests give one that emulates CUDA, with a `platform` of "cpu" and its own `target`.
+        scratch_share: The share of a leaf's blocks that get scratch at once. A grid holds no more than those, and takes
+            the rest in further turns, as it does on any large leaf. The trial lowers this to try that on a small one.
     """
 
-    name = "native"
-    needs_device: bool = True
     path: Path = PATH
     platform: str = "cuda"
     target: str = "adablock_solve_cuda"
-
-    def runs_on(self, platform: str) -> bool:
-        """Only CUDA."""
-        return platform == self.platform
+    needs_device: bool = True
+    scratch_share: float = 1.0
 
     def refusal(self, size: int, dtype: np.dtype) -> str | None:
         """Refuses larger blocks, and float64."""
@@ -49,46 +44,40 @@ class CudaSolver(CodeSolver):
         return f"On a GPU the native solver takes float32 blocks of up to {library.MAX_SIZE}, got {dtype} of {size}."
 
     def obstacle(self, size: int) -> str | None:
-        """The library may be missing, stale or refused, and its kernel may fail on this card."""
-        if platforms.local_device(self.platform) is None and self.needs_device:
+        """The library may be missing, stale or refused, and its kernel may fail, in any of the job's processes."""
+        return self._shared_obstacle(size, coded=False)
+
+    def obstacle_to_codes(self, size: int) -> str | None:
+        """Reading and updating codes may fail too."""
+        return self._shared_obstacle(size, coded=True)
+
+    def scratch(self, size: int, swept_blocks: int) -> list[jax.ShapeDtypeStruct]:
+        """The library says how much it needs."""
+        floats = 1  # An empty buffer may have no address.
+        if swept_blocks:
+            scratch_floats = self._library().adablock_scratch_floats  # type: ignore[union-attr]
+            scratch_floats.argtypes, scratch_floats.restype = (ctypes.c_int, ctypes.c_int64), ctypes.c_int64
+            floats = scratch_floats(size, max(1, round(self.scratch_share * swept_blocks)))
+        return [jax.ShapeDtypeStruct((floats,), np.float32)]
+
+    def _shared_obstacle(self, size: int, coded: bool) -> str | None:
+        kernel_size = next(n for n in KERNEL_SIZES if n >= size)
+        question = f"{self.target}/{kernel_size}-{'codes' if coded else 'floats'}"
+        return agreement.shared_obstacle(self.platform, question, self._local_obstacle(kernel_size, coded))
+
+    def _local_obstacle(self, kernel_size: int, coded: bool) -> str | None:
+        device = platforms.local_device(self.platform)
+        if device is None and self.needs_device:
             return "There is no local GPU on which to check the CUDA solver."
         if isinstance(loaded := self._library(), str):
             return (
-                f"The CUDA solver {loaded}. Install this package with its `cuda` extra, which brings a compiler, and "
-                "run `python -m adablock_optax.build`."
+                f"The CUDA solver {loaded}. Install this package with its `cuda` extra, and run "
+                "`python -m adablock_optax.build`. With CUDA 12, that needs a toolkit's nvcc on the PATH."
             )
-        return self._trial(size, coded=False)
-
-    def obstacle_to_codes(self, size: int) -> str | None:
-        """Reading and updating codes may fail on this card too."""
-        return self._trial(size, coded=True)
-
-    def solve_locally(self, operands: Operands, scalars: Scalars, size: int, axis: int) -> Solution:
-        """Solves one device's blocks. XLA allocates the scratch, as one more result."""
-        floats = 1  # An empty buffer may have no address.
-        if library.needs_spectrum(operands, scalars):
-            run = operands.direction.shape[axis]
-            blocks = operands.direction.size // run * math.ceil(run / size)
-            scratch_floats = self._library().adablock_scratch_floats  # type: ignore[union-attr]
-            scratch_floats.argtypes, scratch_floats.restype = (ctypes.c_int, ctypes.c_int64), ctypes.c_int64
-            floats = scratch_floats(size, blocks)
-        return library.call(self.target, operands, scalars, size, axis, jax.ShapeDtypeStruct((floats,), np.float32))
-
-    def solve(self, operands: Operands, scalars: Scalars, size: int, axis: int, platform: str) -> Solution:
-        """Solves every device's blocks."""
-        return library.on_each_device(self.solve_locally, operands, scalars, size, axis, platform)
-
-    def accumulate(self, sample: Sample, rates: Rates, size: int, axis: int, platform: str) -> Coded:
-        """Adds a gradient to every device's codes."""
-        return library.accumulate_on_each_device(self.target, sample, rates, size, axis)
-
-    def _trial(self, size: int, coded: bool) -> str | None:
-        if (device := platforms.local_device(self.platform)) is None:
+        if device is None:
             return None
-        kernel_size = next(n for n in KERNEL_SIZES if n >= size)
         if (key := (self.target, kernel_size, coded)) not in _faults:
-            accumulate = [functools.partial(library.accumulate_locally, self.target)] if coded else []
-            _faults[key] = trial.fault(self.solve_locally, device, kernel_size, *accumulate)
+            _faults[key] = trial.fault(dataclasses.replace(self, scratch_share=0.25), device, kernel_size, coded)
         if _faults[key] is None:
             return None
         return (

@@ -1,27 +1,22 @@
-"""Loads a native library, and calls it."""
+"""Loads a native library, and registers its entry point with XLA."""
 
 import ctypes
 import functools
-from collections.abc import Callable
+import re
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
-import numpy as np
+import jaxlib
 
-from adablock_optax._src.execution.opaque import opaque
-from adablock_optax._src.solvers import eigh, platforms, spectral
+from adablock_optax._src.solvers import platforms
 from adablock_optax._src.solvers.native import toolchain
-from adablock_optax._src.solvers.problem import Operands, Scalars, Solution
-from adablock_optax._src.storage import encoding
-from adablock_optax._src.storage.encoding import Coded, Rates, Sample
 
 MAX_SIZE = 128
 
 
 @functools.cache
 def load(path: Path, target: str, platform: str) -> ctypes.CDLL | str:
-    """The library, with its handlers registered under `target`. Or else what is wrong, to end "The solver ..."."""
+    """The library, with its handler registered under `target`. Or else what is wrong, to end "The solver ..."."""
     if not path.exists():
         return f"is not built in {path.parent}"
     try:
@@ -32,69 +27,30 @@ def load(path: Path, target: str, platform: str) -> ctypes.CDLL | str:
         return "is stale: it was built from another version of the package"
     # Start the backend first. Until then a registration is only queued, and its failure would take the backend down.
     platforms.local_device(platform)
+    handler = jax.ffi.pycapsule(getattr(library, toolchain.handler_symbol()))
+    refusal = _register(target, handler, "CUDA" if platform == "cuda" else platform)
+    if isinstance(refusal, SystemError):
+        # The CUDA plugin can lose XLA's reason on the way to Python. The CPU's XLA is the same version, and gives it.
+        refusal = _register(f"{target}_refused", handler, "cpu") or refusal
+    return library if refusal is None else _explained(str(refusal))
+
+
+def _register(target: str, handler: object, platform: str) -> Exception | None:
+    """XLA's refusal, if any."""
     try:
-        for suffix in ("", toolchain.ACCUMULATE):
-            handler = jax.ffi.pycapsule(getattr(library, toolchain.handler_symbol() + suffix))
-            jax.ffi.register_ffi_target(target + suffix, handler, platform="CUDA" if platform == "cuda" else platform)
-    except RuntimeError as error:
-        return f"was refused by XLA ({error})"
-    return library
+        jax.ffi.register_ffi_target(target, handler, platform=platform)
+    except (RuntimeError, SystemError) as refusal:
+        return refusal
+    return None
 
 
-def needs_spectrum(operands: Operands, scalars: Scalars) -> bool:
-    """Whether the solve needs eigenvalues, and so takes QL sweeps in place of resolvents."""
-    return scalars.bounds is not None or operands.peaks is not None
-
-
-def call(
-    target: str, operands: Operands, scalars: Scalars, size: int, axis: int, *scratch: jax.ShapeDtypeStruct
-) -> Solution:
-    """Calls the handler on one device's arrays. Any `scratch` comes first among its results, and is dropped."""
-    vectors = [x for x in (operands.direction, operands.peaks) if x is not None]
-    dtype = operands.direction.dtype
-    bounds = scalars.bounds or (0.0, jnp.finfo(dtype).max)  # An infinity would trip `jax.debug_infs`.
-    numbers = jnp.stack([scalars.scale, scalars.eps, *bounds], dtype=dtype)
-    stored = operands.moment  # Beside codes, the diagonal is V's only slot.
-    moment, codes = (stored.variance[..., None], [stored.codes]) if isinstance(stored, Coded) else (stored, [])
-    results = jax.ffi.ffi_call(target, [*scratch, *map(jax.typeof, vectors)])(
-        numbers,
-        moment,
-        *vectors,
-        *codes,
-        shrinkage=np.float64(encoding.shrinkage(*codes) if codes else 0),
-        axis=np.int64(axis),
-        size=np.int64(size),
-        spectrum=needs_spectrum(operands, scalars),
-    )[len(scratch) :]
-    return results[0], None if operands.peaks is None else results[1]
-
-
-def accumulate_locally(target: str, sample: Sample, rates: Rates, size: int, axis: int) -> Coded:
-    """Adds a gradient to the codes on one device, in place."""
-    results = [jax.typeof(array) for array in sample.moment]
-    handler = jax.ffi.ffi_call(target + toolchain.ACCUMULATE, results, input_output_aliases={1: 0, 2: 1})
-    arguments = jnp.stack(rates), *sample.moment, sample.vector, sample.seeds
-    return Coded(*handler(*arguments, axis=np.int64(axis), size=np.int64(size)))
-
-
-def accumulate_on_each_device(target: str, sample: Sample, rates: Rates, size: int, axis: int) -> Coded:
-    """Has each device add to its own blocks. Nothing differentiates this, so nothing need stand in for it."""
-    local = functools.partial(accumulate_locally, target, size=size, axis=axis)
-    return opaque(local, local, eigh.grain(sample.vector.ndim, size, axis), f"accumulate by {target}")(sample, rates)
-
-
-LocalSolve = Callable[[Operands, Scalars, int, int], Solution]
-"""`(operands, scalars, size, axis) -> solution`, on one device."""
-
-
-def on_each_device(
-    solve: LocalSolve, operands: Operands, scalars: Scalars, size: int, axis: int, platform: str
-) -> Solution:
-    """Has each device solve its own blocks. Derivatives come from the eigh solver."""
-    grain = eigh.grain(operands.direction.ndim, size, axis)
-
-    def local(operands: Operands, scalars: Scalars) -> Solution:
-        return solve(operands, scalars, size, axis)
-
-    portable = functools.partial(eigh.plain, spectral.solve, platform, size=size, axis=axis)
-    return opaque(local, portable, grain, f"native on {platform}")(operands, scalars)
+def _explained(refusal: str) -> str:
+    """XLA promises to take a version of its FFI for 12 months, and never takes a later version than its own."""
+    versions = re.findall(r"(?:handler|framework)'s API version \((\d+)\.(\d+)\)", refusal)
+    if len(versions) != 2:
+        return f"was refused by XLA ({refusal})"
+    ours, theirs = ([int(number) for number in version] for version in versions)
+    return (
+        f"was refused by XLA as too {'old' if ours < theirs else 'new'}: it was built for version {ours[0]}.{ours[1]} "
+        f"of XLA's FFI, and jaxlib {jaxlib.__version__} has version {theirs[0]}.{theirs[1]}"
+    )

@@ -20,8 +20,6 @@ PLATFORMS = ("cpu", "cuda")
 COMPILER_VARIABLES = {"cpu": "CXX", "cuda": "NVCC"}
 HERE = Path(__file__).resolve().parent
 SOURCES = HERE / "csrc"
-ACCUMULATE = "_accumulate"
-"""Added to the solver's name, it names the entry point that adds a gradient to V's codes."""
 
 CXX_FLAGS = ("-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", "-fno-math-errno")
 # Division and square roots to within two units in the last place are enough, and take far fewer instructions.
@@ -152,13 +150,12 @@ def cpu_kernels(machine: str = host.machine()) -> dict[str, tuple[str, ...]]:
 
 
 def source_flags() -> list[str]:
-    """Where our headers and XLA's are, and what to name the entry points."""
+    """Where our headers and XLA's are, and what to name the entry point."""
     jaxlib = importlib.util.find_spec("jaxlib")
     if jaxlib is None or jaxlib.origin is None:
         raise BuildError("jaxlib, which has XLA's headers, is not installed.")
     headers = Path(jaxlib.origin).parent / "include"
-    names = f"-DADABLOCK_HANDLER={handler_symbol()}", f"-DADABLOCK_ACCUMULATOR={handler_symbol()}{ACCUMULATE}"
-    return ["-I", str(SOURCES), "-isystem", str(headers), *names]
+    return ["-I", str(SOURCES), "-isystem", str(headers), f"-DADABLOCK_HANDLER={handler_symbol()}"]
 
 
 def _run(*command: str | Path) -> str:

@@ -1,4 +1,4 @@
-// Checks the buffers that XLA hands over, and describes them as a Problem or an Accumulation.
+// Checks the buffers that XLA hands over, and describes them as one of the tasks of problem.h.
 #pragma once
 
 #include <algorithm>
@@ -11,22 +11,19 @@ namespace adablock {
 
 namespace ffi = xla::ffi;
 
-// Any number of operands and results, after whatever the platform has already put in `binding`, and where blocks lie.
-//
-// An accumulation's operands are rates, variance, codes, gradient and seeds. Its
-// results are the new variance and codes, in the buffers of the old.
+// One entry point serves every task, so that `jax.export` has one name to allow. It takes any operands,
+// results and attributes, after whatever the platform has already put in `binding`.
 template <class Binding>
-auto bind_blocks(Binding&& binding) {
-  return std::move(binding).RemainingArgs().RemainingRets().template Attr<int64_t>("axis").template Attr<int64_t>(
-      "size");
+auto bind_call(Binding&& binding) {
+  return std::move(binding).RemainingArgs().RemainingRets().Attrs();
 }
 
-// A solve's operands are scalars, moment, direction, for AMSGrad the peaks, and any
-// codes. Its results are one like the direction, and for AMSGrad the new peaks.
-template <class Binding>
-auto bind_solve(Binding binding) {
-  return bind_blocks(std::move(binding)).template Attr<bool>("spectrum").template Attr<double>("shrinkage");
-}
+// Every call says where its blocks lie, in the attributes `axis` and `size`.
+struct Call {
+  ffi::RemainingArgs args;
+  ffi::RemainingRets rets;
+  ffi::Dictionary attributes;
+};
 
 using Shape = ffi::Span<const int64_t>;
 
@@ -38,8 +35,10 @@ inline bool same(Shape a, Shape b) { return std::equal(a.begin(), a.end(), b.beg
 
 inline Shape less_last_axis(Shape shape) { return Shape(shape.begin(), shape.size() ? shape.size() - 1 : 0); }
 
-inline ffi::ErrorOr<Geometry> read_geometry(Shape shape, int64_t axis, int64_t size) {
-  const int64_t rank = shape.size();
+inline ffi::ErrorOr<Geometry> read_geometry(const Call& call, Shape shape) {
+  const auto given_axis = call.attributes.get<int64_t>("axis"), given_size = call.attributes.get<int64_t>("size");
+  if (!given_axis.has_value() || !given_size.has_value()) return refuse("axis and size must be given, in int64");
+  const int64_t axis = *given_axis, size = *given_size, rank = shape.size();
   if (axis < 0 || axis >= rank) return refuse("axis " + std::to_string(axis) + " is out of range");
   if (size < 1 || size > kMaxSize) return refuse("size must be from 1 to " + std::to_string(kMaxSize));
   Geometry geometry{1, shape[axis], 1, static_cast<int>(size)};
@@ -59,12 +58,17 @@ inline ffi::ErrorOr<Codes> read_codes(const ffi::ErrorOr<ffi::AnyBuffer>& buffer
   return Codes{buffer->untyped_data(), buffer->element_type() == ffi::S8 ? 1 : 2, static_cast<int>(own.back())};
 }
 
+// A solve's operands are scalars, moment, direction, for AMSGrad the peaks, and any
+// codes. Its results are one like the direction, and for AMSGrad the new peaks.
 template <ffi::DataType dtype, class Real = ffi::NativeType<dtype>>
-ffi::ErrorOr<Problem<Real>> read_problem(ffi::RemainingArgs args, ffi::RemainingRets rets, int64_t axis, int64_t size,
-                                         bool spectrum, double shrinkage) {
+ffi::ErrorOr<Problem<Real>> read_problem(const Call& call) {
   using Buffer = ffi::Buffer<dtype>;
+  const auto& [args, rets, attributes] = call;
+  const auto spectrum = attributes.get<bool>("spectrum");
+  const auto shrinkage = attributes.get<double>("shrinkage");
+  if (!spectrum.has_value() || !shrinkage.has_value()) return refuse("expected a bool spectrum and a float shrinkage");
   const bool coded = args.size() == rets.size() + 3;
-  if (rets.size() < 1 || rets.size() > (spectrum ? 2 : 1) || args.size() != rets.size() + 2 + coded) {
+  if (rets.size() < 1 || rets.size() > (*spectrum ? 2 : 1) || args.size() != rets.size() + 2 + coded) {
     return refuse("expected scalars, a moment, a direction, peaks only with spectrum, and a result for the last two");
   }
   const auto scalars = args.get<Buffer>(0), moment = args.get<Buffer>(1);
@@ -72,9 +76,9 @@ ffi::ErrorOr<Problem<Real>> read_problem(ffi::RemainingArgs args, ffi::Remaining
   if (scalars->size_bytes() != sizeof(Scalars<Real>)) return refuse("scalars must hold scale, eps, lower and upper");
 
   const Shape shape = less_last_axis(moment->dimensions());
-  const auto geometry = read_geometry(shape, axis, size);
+  const auto geometry = read_geometry(call, shape);
   if (!geometry.has_value()) return ffi::Unexpected(geometry.error());
-  const int64_t slots = moment->dimensions().back();
+  const int64_t size = geometry->size, slots = moment->dimensions().back();
   if (coded ? slots != 1 : slots < size / 2 + 1 || slots > INT16_MAX) {
     return refuse("moment has the wrong number of slots");
   }
@@ -99,16 +103,47 @@ ffi::ErrorOr<Problem<Real>> read_problem(ffi::RemainingArgs args, ffi::Remaining
                        out[0],
                        out[1],
                        static_cast<int>(slots),
-                       spectrum ? Method::kSpectrum : Method::kResolvents,
+                       *spectrum ? Method::kSpectrum : Method::kResolvents,
                        *codes,
-                       static_cast<Real>(shrinkage)};
+                       static_cast<Real>(*shrinkage)};
 }
 
+// Whether the result at `index` is the buffer at `data`, and so is written in place.
+inline bool is_alias(const Call& call, size_t index, const void* data) {
+  auto result = call.rets.get<ffi::AnyBuffer>(index);
+  return result.has_value() && (*result)->untyped_data() == data;
+}
+
+// The operands are rates, moment and gradient. The result is the new moment, in the buffer of the old.
 template <ffi::DataType dtype, class Real = ffi::NativeType<dtype>>
-ffi::ErrorOr<Accumulation<Real>> read_accumulation(ffi::RemainingArgs args, ffi::RemainingRets rets, int64_t axis,
-                                                   int64_t size) {
+ffi::ErrorOr<FloatAccumulation<Real>> read_float_accumulation(const Call& call) {
   using Buffer = ffi::Buffer<dtype>;
-  if (args.size() != 5 || rets.size() != 2) return refuse("expected rates, a variance, codes, a gradient and seeds");
+  const auto& args = call.args;
+  if (args.size() != 3) return refuse("expected rates, a moment and a gradient");
+  const auto rates = args.get<Buffer>(0), moment = args.get<Buffer>(1), gradient = args.get<Buffer>(2);
+  if (!rates.has_value() || !moment.has_value() || !gradient.has_value()) {
+    return refuse("rates, moment and gradient must share a supported dtype");
+  }
+  const Shape shape = less_last_axis(moment->dimensions());
+  if (rates->size_bytes() != sizeof(Rates<Real>)) return refuse("rates must hold decay and weight");
+  if (!same(gradient->dimensions(), shape)) return refuse("gradient must have moment's shape less its last axis");
+  const auto geometry = read_geometry(call, shape);
+  if (!geometry.has_value()) return ffi::Unexpected(geometry.error());
+  const FloatAccumulation<Real> task{*geometry, moment->typed_data(), gradient->typed_data(),
+                                     reinterpret_cast<const Rates<Real>*>(rates->typed_data())};
+  if (moment->dimensions().back() != task.slots()) return refuse("moment has the wrong number of slots");
+  if (!is_alias(call, 0, task.moment)) return refuse("the result must be an alias of the moment");
+  return task;
+}
+
+// The operands are rates, variance, codes, gradient and seeds. The results are
+// the new variance and codes, in the buffers of the old.
+template <ffi::DataType dtype, class Real = ffi::NativeType<dtype>>
+ffi::ErrorOr<CodeAccumulation<Real>> read_code_accumulation(const Call& call) {
+  using Buffer = ffi::Buffer<dtype>;
+  const auto& args = call.args;
+  if (args.size() != 5 || call.rets.size() != 2)
+    return refuse("expected rates, a variance, codes, a gradient and seeds");
   const auto rates = args.get<Buffer>(0), variance = args.get<Buffer>(1), gradient = args.get<Buffer>(3);
   const auto seeds = args.get<ffi::Buffer<ffi::U32>>(4);
   if (!rates.has_value() || !variance.has_value() || !gradient.has_value() || !seeds.has_value()) {
@@ -119,22 +154,28 @@ ffi::ErrorOr<Accumulation<Real>> read_accumulation(ffi::RemainingArgs args, ffi:
   if (!same(gradient->dimensions(), shape) || !same(seeds->dimensions(), shape)) {
     return refuse("gradient and seeds must have the variance's shape");
   }
-  const auto geometry = read_geometry(shape, axis, size);
+  const auto geometry = read_geometry(call, shape);
   if (!geometry.has_value()) return ffi::Unexpected(geometry.error());
-  const auto codes = read_codes(args.get<ffi::AnyBuffer>(2), shape, size);
+  const auto codes = read_codes(args.get<ffi::AnyBuffer>(2), shape, geometry->size);
   if (!codes.has_value()) return ffi::Unexpected(codes.error());
-
-  auto new_variance = rets.get<ffi::AnyBuffer>(0), new_codes = rets.get<ffi::AnyBuffer>(1);
-  if (!new_variance.has_value() || (*new_variance)->untyped_data() != variance->untyped_data() ||
-      !new_codes.has_value() || (*new_codes)->untyped_data() != codes->data) {
+  if (!is_alias(call, 0, variance->untyped_data()) || !is_alias(call, 1, codes->data)) {
     return refuse("the results must be aliases of the variance and the codes");
   }
-  return Accumulation<Real>{*geometry,
-                            variance->typed_data(),
-                            *codes,
-                            gradient->typed_data(),
-                            seeds->typed_data(),
-                            reinterpret_cast<const Rates<Real>*>(rates->typed_data())};
+  return CodeAccumulation<Real>{*geometry,
+                                variance->typed_data(),
+                                *codes,
+                                gradient->typed_data(),
+                                seeds->typed_data(),
+                                reinterpret_cast<const Rates<Real>*>(rates->typed_data())};
+}
+
+// Calls `start` with the call's task, or with what is wrong with it. A call that names
+// a method is a solve. Any other adds a gradient to V, which is one array or two.
+template <ffi::DataType dtype, class Start>
+auto with_task(const Call& call, Start start) {
+  if (call.attributes.contains("spectrum")) return start(read_problem<dtype>(call));
+  if (call.rets.size() == 1) return start(read_float_accumulation<dtype>(call));
+  return start(read_code_accumulation<dtype>(call));
 }
 
 }  // namespace adablock

@@ -61,9 +61,19 @@ struct Rates {
   Real decay, weight;
 };
 
-// That update, of a V in codes, in place.
+// That update, of a V in floats, in place. `moment` has a last axis of `slots()`.
 template <class Real>
-struct Accumulation : Geometry {
+struct FloatAccumulation : Geometry {
+  Real* moment;
+  const Real* gradient;
+  const Rates<Real>* rates;
+
+  ADABLOCK_INLINE int slots() const { return size / 2 + 1; }
+};
+
+// The same, of a V in codes.
+template <class Real>
+struct CodeAccumulation : Geometry {
   Real* variance;
   Codes codes;
   const Real* gradient;

@@ -1,4 +1,4 @@
-// The CPU entry points: they share the blocks among XLA's threads.
+// The CPU entry point: it shares the blocks among XLA's threads.
 #include <atomic>
 #include <memory>
 #include <new>
@@ -20,9 +20,27 @@ TileRow* thread_memory(int rows) {
   return memory.get();
 }
 
+// The fewest weights in a batch: about 0.05 ms of work, which is far more than a hand-over.
+template <class Task>
+constexpr int64_t kLeastWeights = 4096;
+template <class Real>
+constexpr int64_t kLeastWeights<FloatAccumulation<Real>> = 32768;
+
+// The task as the CPU does it.
+template <class Task>
+Task adapted(Task task) {
+  return task;
+}
+
+// In float64 the resolvents take so many terms that the smallest blocks are quicker by QL sweeps.
+Problem<double> adapted(Problem<double> problem) {
+  if (problem.size <= 5) problem.method = Method::kSpectrum;
+  return problem;
+}
+
 // Threads take batches until none is left, and whichever finishes the last one
 // completes the call. None waits for another: the caller is itself one of the
-// pool's threads, so waiting could deadlock. `Task` is a Problem or an Accumulation.
+// pool's threads, so waiting could deadlock. `Task` is one of those in problem.h.
 template <class Task>
 class Job {
  public:
@@ -47,9 +65,8 @@ class Job {
  private:
   // A batch's first tile has not been prefetched, so batches are as long as an even finish allows.
   static int64_t blocks_per_batch(const Segment& segment, int64_t threads) {
-    constexpr int64_t kLeastWeights = 4096;  // About 0.1 ms: far more than a hand-over.
     constexpr int64_t kBatchesPerThread = 32;
-    const int64_t blocks = std::max(kLeastWeights / segment.size, segment.count / (kBatchesPerThread * threads));
+    const int64_t blocks = std::max(kLeastWeights<Task> / segment.size, segment.count / (kBatchesPerThread * threads));
     return kMaxTile * std::max<int64_t>(1, blocks / kMaxTile);
   }
 
@@ -78,7 +95,7 @@ ffi::Future start(const ffi::ErrorOr<Task>& problem, ffi::ThreadPool& pool) {
     return future;
   }
   const int64_t threads = std::max<int64_t>(1, pool.num_threads());
-  const auto job = std::make_shared<Job<Task>>(*problem, threads);
+  const auto job = std::make_shared<Job<Task>>(adapted(*problem), threads);
   ffi::Future future = job->future();
   for (int64_t i = 1; i < std::min(threads, job->batches()); ++i) pool.Schedule([job] { job->work(); });
   job->work();
@@ -90,28 +107,18 @@ bool is_float64(ffi::RemainingArgs args) {
   return first.has_value() && first->element_type() == ffi::F64;
 }
 
-ffi::Future solve_on_cpu(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets, int64_t axis,
-                         int64_t size, bool spectrum, double shrinkage) {
-  if (is_float64(args)) {
-    // In float64 the resolvents take so many terms that the smallest blocks are quicker by QL sweeps.
-    return start(read_problem<ffi::F64>(args, rets, axis, size, spectrum || size <= 5, shrinkage), pool);
-  }
-  return start(read_problem<ffi::F32>(args, rets, axis, size, spectrum, shrinkage), pool);
-}
-
-ffi::Future accumulate_on_cpu(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets, int64_t axis,
-                              int64_t size) {
-  if (is_float64(args)) return start(read_accumulation<ffi::F64>(args, rets, axis, size), pool);
-  return start(read_accumulation<ffi::F32>(args, rets, axis, size), pool);
+ffi::Future run_on_cpu(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets,
+                       ffi::Dictionary attributes) {
+  const Call call{args, rets, attributes};
+  const auto on_pool = [&](const auto& task) { return start(task, pool); };
+  return is_float64(args) ? with_task<ffi::F64>(call, on_pool) : with_task<ffi::F32>(call, on_pool);
 }
 
 }  // namespace
 }  // namespace adablock
 
-// The build names the symbols after the sources, so that a stale library is noticed.
+// The build names the symbol after the sources, so that a stale library is noticed.
 #pragma GCC visibility push(default)
-XLA_FFI_DEFINE_HANDLER_SYMBOL(ADABLOCK_HANDLER, adablock::solve_on_cpu,
-                              adablock::bind_solve(xla::ffi::Ffi::Bind().Ctx<xla::ffi::ThreadPool>()));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(ADABLOCK_ACCUMULATOR, adablock::accumulate_on_cpu,
-                              adablock::bind_blocks(xla::ffi::Ffi::Bind().Ctx<xla::ffi::ThreadPool>()));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(ADABLOCK_HANDLER, adablock::run_on_cpu,
+                              adablock::bind_call(xla::ffi::Ffi::Bind().Ctx<xla::ffi::ThreadPool>()));
 #pragma GCC visibility pop

@@ -4,6 +4,7 @@
 #include "algorithm/lift.h"
 #include "algorithm/resolvents.h"
 #include "cpu/codes.h"
+#include "cpu/floats.h"
 #include "cpu/householder.h"
 #include "cpu/tile.h"
 
@@ -114,8 +115,8 @@ void solve_segment(const Problem<Real>& p, const Segment& segment, int64_t begin
 }
 
 template <class Real>
-void accumulate_segment(const Accumulation<Real> p, const Segment& segment, int64_t begin, int64_t end,
-                        TileRow* memory) {
+void accumulate_codes(const CodeAccumulation<Real> p, const Segment& segment, int64_t begin, int64_t end,
+                      TileRow* memory) {
   using Lane = Lanes<Real, 2>;
   const int n = segment.size;
   Lane *const codes = reinterpret_cast<Lane*>(memory), *const arrays = codes + triangle(n - 1);
@@ -149,14 +150,24 @@ void ADABLOCK_KERNEL(const Problem<double>& p, const Segment& segment, int64_t b
   solve_segment(p, segment, begin, end, memory);
 }
 
-void ADABLOCK_KERNEL(const Accumulation<float>& p, const Segment& segment, int64_t begin, int64_t end,
+void ADABLOCK_KERNEL(const FloatAccumulation<float>& p, const Segment& segment, int64_t begin, int64_t end,
                      TileRow* memory) {
-  accumulate_segment(p, segment, begin, end, memory);
+  accumulate_floats(p, segment, begin, end, reinterpret_cast<float*>(memory));
 }
 
-void ADABLOCK_KERNEL(const Accumulation<double>& p, const Segment& segment, int64_t begin, int64_t end,
+void ADABLOCK_KERNEL(const FloatAccumulation<double>& p, const Segment& segment, int64_t begin, int64_t end,
                      TileRow* memory) {
-  accumulate_segment(p, segment, begin, end, memory);
+  accumulate_floats(p, segment, begin, end, reinterpret_cast<double*>(memory));
+}
+
+void ADABLOCK_KERNEL(const CodeAccumulation<float>& p, const Segment& segment, int64_t begin, int64_t end,
+                     TileRow* memory) {
+  accumulate_codes(p, segment, begin, end, memory);
+}
+
+void ADABLOCK_KERNEL(const CodeAccumulation<double>& p, const Segment& segment, int64_t begin, int64_t end,
+                     TileRow* memory) {
+  accumulate_codes(p, segment, begin, end, memory);
 }
 
 }  // namespace adablock

@@ -21,8 +21,13 @@ ADABLOCK_INLINE int memory_rows(const Problem<Real>& p) {
 }
 
 template <class Real>
-ADABLOCK_INLINE int memory_rows(const Accumulation<Real>& p) {
+ADABLOCK_INLINE int memory_rows(const CodeAccumulation<Real>& p) {
   return accumulation_lanes(p.size);
+}
+
+template <class Real>
+ADABLOCK_INLINE int memory_rows(const FloatAccumulation<Real>&) {
+  return kRingBytes / sizeof(TileRow);
 }
 
 // Does the task for the segment's blocks from `begin` up to `end`.
@@ -31,8 +36,10 @@ using Kernel = void(const Task&, const Segment&, int64_t begin, int64_t end, Til
 
 Kernel<Problem<float>> solve_baseline, solve_avx2, solve_avx512;
 Kernel<Problem<double>> solve_baseline, solve_avx2, solve_avx512;
-Kernel<Accumulation<float>> solve_baseline, solve_avx2, solve_avx512;
-Kernel<Accumulation<double>> solve_baseline, solve_avx2, solve_avx512;
+Kernel<FloatAccumulation<float>> solve_baseline, solve_avx2, solve_avx512;
+Kernel<FloatAccumulation<double>> solve_baseline, solve_avx2, solve_avx512;
+Kernel<CodeAccumulation<float>> solve_baseline, solve_avx2, solve_avx512;
+Kernel<CodeAccumulation<double>> solve_baseline, solve_avx2, solve_avx512;
 
 // The fastest kernel that this processor runs.
 template <class Task>

@@ -128,7 +128,7 @@ ADABLOCK_INLINE void prefetch(const Problem<Real>& p, int64_t at, int width, int
 }
 
 template <class Real>
-ADABLOCK_INLINE void prefetch(const Accumulation<Real>& p, int64_t at, int width, int i) {
+ADABLOCK_INLINE void prefetch(const CodeAccumulation<Real>& p, int64_t at, int width, int i) {
   if ((at = share_of_tile(p, at, width, i)) < 0) return;
   prefetch<1>(p.variance, sizeof(Real), at, width);
   prefetch<1>(p.codes.data, p.codes.bytes * p.codes.slots, at, width);

@@ -13,6 +13,9 @@ ADABLOCK_INLINE constexpr int workspace_lanes(int n) { return triangle(n) + (8 +
 // Adding to V's codes takes those, and six entries a coordinate.
 ADABLOCK_INLINE constexpr int accumulation_lanes(int n) { return triangle(n - 1) + 6 * n; }
 
+// Adding to V in floats takes the rings of cpu/floats.h: as many as fill half of a first-level cache.
+inline constexpr int kRingBytes = 16384;
+
 template <class LaneType>
 struct Workspace {
   using Lane = LaneType;

@@ -79,7 +79,7 @@ inline constexpr int kAccumulatingThreads = 128;
 // One thread takes one block, a row at a time, and so needs room for only three rows.
 template <int kSize>
 __global__ void __launch_bounds__(kAccumulatingThreads)
-    accumulate_kernel(const Accumulation<float> p, const Segment segment) {
+    accumulate_codes_kernel(const CodeAccumulation<float> p, const Segment segment) {
   const int64_t block = int64_t{blockIdx.x} * kAccumulatingThreads + threadIdx.x;
   if (block >= segment.count) return;
   float cosines[kSize], sines[kSize], row[kSize];

@@ -1,4 +1,4 @@
-// The CUDA entry points. The tests run them on the host, with CUDA emulated. They have never run on a GPU.
+// The CUDA entry point. The tests run it on the host, with CUDA emulated. It has never run on a GPU.
 #include "boundary.h"
 #include "cuda/launch.h"
 
@@ -10,36 +10,39 @@ ffi::Error outcome(cudaError_t status) {
   return ffi::Error::Internal(std::string("adablock native solver: ") + cudaGetErrorString(status));
 }
 
-// The first result is scratch memory, since a handler that allocates cannot be part of a CUDA graph.
-ffi::Error solve_on_cuda(cudaStream_t stream, ffi::ResultBuffer<ffi::F32> scratch, ffi::RemainingArgs args,
-                         ffi::RemainingRets rets, int64_t axis, int64_t size, bool spectrum, double shrinkage) {
-  const auto problem = read_problem<ffi::F32>(args, rets, axis, size, spectrum, shrinkage);
-  if (!problem.has_value()) return problem.error();
-  const int64_t scratch_size = scratch->element_count();
-  if (spectrum && scratch_size < scratch_floats(problem->size, 1)) {
+// Only a solve uses the scratch.
+ffi::Error start(const Problem<float>& problem, ffi::Buffer<ffi::F32>& scratch, cudaStream_t stream) {
+  const int64_t scratch_size = scratch.element_count();
+  if (problem.method == Method::kSpectrum && scratch_size < scratch_floats(problem.size, 1)) {
     return ffi::Error::InvalidArgument("adablock native solver: the scratch is too small");
   }
-  return outcome(launch(*problem, scratch->typed_data(), scratch_size, stream));
+  return outcome(launch(problem, scratch.typed_data(), scratch_size, stream));
 }
 
-ffi::Error accumulate_on_cuda(cudaStream_t stream, ffi::RemainingArgs args, ffi::RemainingRets rets, int64_t axis,
-                              int64_t size) {
-  const auto accumulation = read_accumulation<ffi::F32>(args, rets, axis, size);
-  return accumulation.has_value() ? outcome(launch(*accumulation, stream)) : accumulation.error();
+template <class Accumulation>
+ffi::Error start(const Accumulation& accumulation, ffi::Buffer<ffi::F32>&, cudaStream_t stream) {
+  return outcome(launch(accumulation, stream));
 }
 
-auto with_stream() { return ffi::Ffi::Bind().Ctx<ffi::PlatformStream<cudaStream_t>>(); }
-auto bind_cuda() { return bind_solve(with_stream().Ret<ffi::Buffer<ffi::F32>>()); }
+// The first result is scratch memory, since a handler that allocates cannot be part of a CUDA graph.
+ffi::Error run_on_cuda(cudaStream_t stream, ffi::ResultBuffer<ffi::F32> scratch, ffi::RemainingArgs args,
+                       ffi::RemainingRets rets, ffi::Dictionary attributes) {
+  return with_task<ffi::F32>(Call{args, rets, attributes}, [&](const auto& task) {
+    return task.has_value() ? start(*task, *scratch, stream) : task.error();
+  });
+}
+
+auto bind_cuda() {
+  return bind_call(ffi::Ffi::Bind().Ctx<ffi::PlatformStream<cudaStream_t>>().Ret<ffi::Buffer<ffi::F32>>());
+}
 
 }  // namespace
 }  // namespace adablock
 
 #pragma GCC visibility push(default)
-// The build names the symbols after the sources, so that a stale library is noticed.
-XLA_FFI_DEFINE_HANDLER_SYMBOL(ADABLOCK_HANDLER, adablock::solve_on_cuda, adablock::bind_cuda(),
+// The build names the symbol after the sources, so that a stale library is noticed.
+XLA_FFI_DEFINE_HANDLER_SYMBOL(ADABLOCK_HANDLER, adablock::run_on_cuda, adablock::bind_cuda(),
                               {xla::ffi::Traits::kCmdBufferCompatible});
-XLA_FFI_DEFINE_HANDLER_SYMBOL(ADABLOCK_ACCUMULATOR, adablock::accumulate_on_cuda,
-                              adablock::bind_blocks(adablock::with_stream()), {xla::ffi::Traits::kCmdBufferCompatible});
 
 // Python asks this for the length of the first result.
 extern "C" int64_t adablock_scratch_floats(int size, int64_t blocks) { return adablock::scratch_floats(size, blocks); }

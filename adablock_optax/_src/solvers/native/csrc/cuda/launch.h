@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "cuda/floats.h"
 #include "cuda/kernel.h"
 
 namespace adablock {
@@ -40,7 +41,19 @@ inline cudaError_t launch(const Problem<float>& p, float* scratch, int64_t scrat
   });
 }
 
-inline cudaError_t launch(const Accumulation<float>& p, cudaStream_t stream) {
+inline cudaError_t launch(const FloatAccumulation<float>& p, cudaStream_t stream) {
+  const int64_t coordinates = p.outer * p.run * p.inner;
+  if (coordinates == 0) return cudaSuccess;
+  cudaLaunchConfig_t config = {};
+  config.gridDim = dim3(static_cast<unsigned>((coordinates + kStretch - 1) / kStretch));
+  config.blockDim = dim3(kStretch);
+  config.stream = stream;
+  return with_team(p.size, [&](auto team) {
+    return cudaLaunchKernelEx(&config, accumulate_floats_kernel<decltype(team)::kSize / 2 + 1>, p);
+  });
+}
+
+inline cudaError_t launch(const CodeAccumulation<float>& p, cudaStream_t stream) {
   return with_team(p.size, [&](auto team) {
     for (const Segment& segment : {whole_blocks(p), short_blocks(p)}) {
       if (segment.count == 0) continue;
@@ -48,7 +61,8 @@ inline cudaError_t launch(const Accumulation<float>& p, cudaStream_t stream) {
       config.gridDim = dim3(static_cast<unsigned>((segment.count + kAccumulatingThreads - 1) / kAccumulatingThreads));
       config.blockDim = dim3(kAccumulatingThreads);
       config.stream = stream;
-      const cudaError_t status = cudaLaunchKernelEx(&config, accumulate_kernel<decltype(team)::kSize>, p, segment);
+      const cudaError_t status =
+          cudaLaunchKernelEx(&config, accumulate_codes_kernel<decltype(team)::kSize>, p, segment);
       if (status != cudaSuccess) return status;
     }
     return cudaSuccess;

@@ -1,0 +1,90 @@
+"""Adds g gᵀ to V in floats, in plain JAX. `csrc/cpu/floats.h` and `csrc/cuda/floats.h` are the native versions.
+
+Each of V's slots pairs its coordinate with a partner in the same block, so g gᵀ is `g[..., None] * partners`. The
+partners are as large as V, and must never be stored. XLA has to find each one inside the loop that updates V, and
+which way of writing them lets it do so depends on the platform. `tests/compile_for_gpu.py` shows what a GPU stores.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from adablock_optax._src.storage.encoding import Rates
+
+MOST_ROLLS = 65
+"""Each slot's roll is traced and compiled apart. This many serve blocks of up to 129."""
+
+
+def added(moment: jax.Array, vector: jax.Array, partners: jax.Array, rates: Rates) -> jax.Array:
+    """The new V."""
+    return rates.decay * moment + (rates.weight * vector)[..., None] * partners
+
+
+def accumulate(arrays: tuple[jax.Array, jax.Array], rates: Rates, size: int, axis: int) -> jax.Array:
+    """The kernel that takes g and V to the new V."""
+    vector, moment = arrays
+    return added(moment, vector, partners(vector, (), size, axis), rates)
+
+
+def partners(vector: jax.Array, scalars: tuple[()], size: int, axis: int) -> jax.Array:
+    """The kernel that gives each slot its partner. In blocks of 4, `[8, 5]` gives `[8, 5, 3]`."""
+    elsewhere = _by_rolls if _slots(size) <= MOST_ROLLS else _by_position
+    on_cpu, elsewhere = (functools.partial(way, size=size, axis=axis) for way in (_by_table, elsewhere))
+    return jax.lax.platform_dependent(vector, cpu=on_cpu, default=elsewhere)
+
+
+def _slots(size: int) -> int:
+    return size // 2 + 1
+
+
+def _equal_blocks(vector: jax.Array, size: int, axis: int) -> list[jax.Array]:
+    """The whole blocks, and any short one. In blocks of 4 on axis 0, `[10, 5]` gives `[2, 4, 5]` and `[1, 2, 5]`.
+
+    Working within each block leaves the axis of blocks free to be sharded.
+    """
+    before, run, after = vector.shape[:axis], vector.shape[axis], vector.shape[axis + 1 :]
+    whole = run - run % size
+    return [
+        jax.lax.slice_in_dim(vector, start, stop, axis=axis).reshape(*before, -1, length, *after)
+        for start, stop, length in [(0, whole, size), (whole, run, run - whole)]
+        if stop > start
+    ]
+
+
+def _joined(parts: list[jax.Array], axis: int) -> jax.Array:
+    """The inverse of `_equal_blocks`."""
+    return jax.lax.concatenate([jax.lax.collapse(part, axis, axis + 2) for part in parts], axis)
+
+
+def _by_table(vector: jax.Array, size: int, axis: int) -> jax.Array:
+    """Gathers by one small table of places. Rolls are over ten times slower on a CPU, and a GPU may store this."""
+
+    def gathered(blocks: jax.Array) -> jax.Array:
+        length = blocks.shape[axis + 1]
+        table = (jnp.arange(length)[:, None] + jnp.arange(_slots(size))[None, :]) % length
+        return jnp.moveaxis(jnp.take(blocks, table, axis=axis + 1, mode="clip"), axis + 2, -1)
+
+    return _joined([gathered(blocks) for blocks in _equal_blocks(vector, size, axis)], axis)
+
+
+def _by_rolls(vector: jax.Array, size: int, axis: int) -> jax.Array:
+    """Slot k is the gradient with each block rolled by k. This needs no gather, which a TPU is slow at."""
+
+    def rolled(blocks: jax.Array, slot: int) -> jax.Array:
+        length = blocks.shape[axis + 1]
+        turn = slot % length
+        halves = [jax.lax.slice_in_dim(blocks, *ends, axis=axis + 1) for ends in [(turn, length), (0, turn)]]
+        return jax.lax.concatenate(halves, axis + 1)
+
+    parts = _equal_blocks(vector, size, axis)
+    return jnp.stack([_joined([rolled(blocks, slot) for blocks in parts], axis) for slot in range(_slots(size))], -1)
+
+
+def _by_position(vector: jax.Array, size: int, axis: int) -> jax.Array:
+    """Each slot works out its partner's position along the axis, from its own."""
+    shape = (*vector.shape, _slots(size))
+    position, slot = (jax.lax.broadcasted_iota(jnp.int32, shape, along) for along in (axis, vector.ndim))
+    start = position - position % size
+    length = jnp.minimum(size, vector.shape[axis] - start)
+    return jnp.take_along_axis(vector[..., None], start + (position - start + slot) % length, axis, mode="clip")
