@@ -36,46 +36,59 @@ ADABLOCK_INLINE void add_products(Real* moment, const Real* partners, int slots,
   std::memcpy(moment + slots - kWidth, &last, sizeof(Part));
 }
 
-// Blocks of n that lie side by side: coordinate i of block c is at `origin + i * inner + c`.
+// Some blocks of n that are evenly spaced. Coordinate i of block c is at `origin + i * inner + c * step`.
 struct Strip {
   int64_t origin;
-  int blocks, n;
+  int step, blocks, n;
 };
 
+// Ring c starts at `c * length`.
 template <class Real>
 ADABLOCK_INLINE void fill_rings(const FloatAccumulation<Real>& p, const Strip& strip, int length, Real* rings) {
   for (int place = 0, i = 0; place < length; ++place) {
     const Real* const row = p.gradient + strip.origin + i * p.inner;
-    for (int c = 0; c < strip.blocks; ++c) rings[c * length + place] = row[c];
+#pragma GCC unroll 4
+    for (int c = 0; c < strip.blocks; ++c) rings[c * length + place] = row[c * strip.step];
     if (++i == strip.n) i = 0;
   }
 }
 
-// Goes through V a row at a time, which is the order of its addresses.
+// Updates `count` coordinates that are adjacent in memory, from `at` on. Their partners lie `spacing` apart.
 template <int kWidth, class Real>
-ADABLOCK_INLINE void add_rings(const FloatAccumulation<Real>& p, const Strip& strip, int length, const Real* rings) {
+ADABLOCK_INLINE void add_to_stretch(const FloatAccumulation<Real>& p, int64_t at, int count, const Real* partners,
+                                    int spacing) {
+  constexpr int kLine = 64, kPage = 4096;
   const Rates<Real> rates = *p.rates;
-  const int slots = p.slots();
-  for (int i = 0; i < strip.n; ++i) {
-    Real* const row = p.moment + (strip.origin + i * p.inner) * slots;
-    for (int c = 0; c < strip.blocks; ++c) add_products<kWidth>(row + c * slots, rings + c * length + i, slots, rates);
+  const int slots = p.slots(), bytes = slots * sizeof(Real);
+  const uintptr_t ahead = std::max<int64_t>(p.inner * bytes, kPage);  // The next row, unless that is too near.
+  Real* moment = p.moment + at * slots;
+  for (int j = 0; j < count; ++j, moment += slots, partners += spacing) {
+    const uintptr_t later = reinterpret_cast<uintptr_t>(moment) + ahead;  // It may lie past V's end.
+    __builtin_prefetch(reinterpret_cast<void*>(later), 1, 2);
+    for (int k = kLine; k < bytes; k += kLine) __builtin_prefetch(reinterpret_cast<void*>(later + k), 1, 2);
+    add_products<kWidth>(moment, partners, slots, rates);
   }
 }
 
-// Takes the widest register that a coordinate's slots fill.
+// Takes the widest register that a coordinate's slots fill, and goes through each strip in the order of its addresses.
 template <class Real, int kWidth = kRegisterWidth<Real>>
 void accumulate_floats(const FloatAccumulation<Real> p, const Segment& segment, int64_t begin, int64_t end,
                        Real* rings) {
   if constexpr (kWidth > 1) {
     if (p.slots() < kWidth) return accumulate_floats<Real, kWidth / 2>(p, segment, begin, end, rings);
   }
-  const int length = segment.size + p.slots() - 1;
-  const int64_t most_blocks = kRingBytes / sizeof(Real) / length;
+  const int n = segment.size, length = n + p.slots() - 1;
+  const bool side_by_side = p.inner > 1;  // Or else the blocks run along the last axis, and lie end to end.
+  const int64_t most_rings = kRingBytes / sizeof(Real) / length, in_a_row = side_by_side ? p.inner : segment.per_run;
   for (int64_t first = begin; first < end;) {
-    const int blocks = std::min({most_blocks, p.inner - first % p.inner, end - first});
-    const Strip strip{origin(p, segment, first), blocks, segment.size};
-    fill_rings(p, strip, length, rings);
-    add_rings<kWidth>(p, strip, length, rings);
+    const int blocks = std::min({most_rings, in_a_row - first % in_a_row, end - first});
+    const int64_t at = origin(p, segment, first);
+    fill_rings(p, {at, side_by_side ? 1 : n, blocks, n}, length, rings);
+    if (side_by_side) {
+      for (int i = 0; i < n; ++i) add_to_stretch<kWidth>(p, at + i * p.inner, blocks, rings + i, length);
+    } else {
+      for (int c = 0; c < blocks; ++c) add_to_stretch<kWidth>(p, at + c * n, n, rings + c * length, 1);
+    }
     first += blocks;
   }
 }

@@ -83,6 +83,18 @@ ADABLOCK_INLINE void change_and_multiply(const Work& work, int rows, const Chang
   }
 }
 
+// The sum of a[c] b[c] for c under n. Two sums take turns, so that each addition need not wait for the last.
+template <class Lane>
+ADABLOCK_INLINE Lane dot(const Lane* a, const Lane* b, int n) {
+  Lane even = 0, odd = 0;
+  if (n % 2) even = a[n - 1] * b[n - 1];
+  for (int c = 0; c + 1 < n; c += 2) {
+    even = even + a[c] * b[c];
+    odd = odd + a[c + 1] * b[c + 1];
+  }
+  return even + odd;
+}
+
 // Takes row i, which is final, into T, and leaves its reflector in its place.
 // `square` is the squared length of the row to the left of the diagonal.
 template <class Work, class Lane>
@@ -100,11 +112,7 @@ ADABLOCK_INLINE void clear_row(const Work& work, int i, const Lane& square) {
 template <class Work, class Lane>
 ADABLOCK_INLINE Lane start_reflection(const Work& work, int i, const Lane* p, Lane* w) {
   Lane *const u = work.row(i), *const next = work.row(i - 1), *const y = work.vector();
-  Lane u_dot_p = 0, u_dot_y = 0;
-  for (int c = 0; c < i; ++c) {
-    u_dot_p = u_dot_p + u[c] * p[c];
-    u_dot_y = u_dot_y + u[c] * y[c];
-  }
+  const Lane u_dot_p = dot(u, p, i), u_dot_y = dot(u, y, i);
   const Lane weight = work.weight()[i], p_along_u = weight * u_dot_p * (weight * 0.5f), y_along_u = weight * u_dot_y;
   const Lane u_last = u[i - 1], w_last = weight * p[i - 1] - p_along_u * u_last;
   next[i - 1] = next[i - 1] - (u_last + u_last) * w_last;
@@ -164,9 +172,7 @@ ADABLOCK_INLINE void reflect_back(const Work& work) {
   Lane* const y = work.vector();
   for (int i = 2; i < n; ++i) {
     const Lane* const u = work.row(i);
-    Lane u_dot_y = 0;
-    for (int c = 0; c < i; ++c) u_dot_y = u_dot_y + u[c] * y[c];
-    const Lane along_u = work.weight()[i] * u_dot_y;
+    const Lane along_u = work.weight()[i] * dot(u, y, i);
     for (int c = 0; c < i; ++c) y[c] = y[c] - along_u * u[c];
   }
 }
