@@ -22,9 +22,10 @@ try:
 except ModuleNotFoundError as error:
     raise SystemExit(f'The demo needs {error.name}. In a clone, run: pip install ".[demo]"') from None
 
+BLOCK_SIZE = 32
 OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
     "Adam": functools.partial(optax.adam, b1=0.95, b2=0.99),
-    "AdaBlock": functools.partial(ab.adablock, b1=0.95, b2=0.99, block_size=32, nesterov=True),
+    "AdaBlock": functools.partial(ab.adablock, b1=0.95, b2=0.99, block_size=BLOCK_SIZE, nesterov=True),
 }
 RATES = (0.01, 0.02, 0.04, 0.08, 0.16)
 GRID, HELD_OUT, STRETCH = 24, 512, 25
@@ -145,7 +146,7 @@ def main() -> None:
     if not args.plot.parent.is_dir() or args.plot.suffix[1:] not in Figure().canvas.get_supported_filetypes():
         parser.error(f"--plot must be an image file, such as a .png, in a folder that exists, got {args.plot}")
 
-    print(f"Solver: {ab.solver_in_use()}, on {jax.devices()[0].device_kind}")
+    print(f"Solver: {ab.solver_in_use(block_size=BLOCK_SIZE)}, on {jax.devices()[0].device_kind}")
     best = {}
     with tqdm(total=len(OPTIMIZERS) * len(RATES) * args.steps, unit="step") as progress:
         for name, optimizer in OPTIMIZERS.items():

@@ -40,13 +40,13 @@ def is_native(function, *arguments):
 @pytest.mark.parametrize(
     ("shape", "size", "axis", "dtype"),
     [
-        ((70, 400), 16, 0, "float32"),
-        ((300, 70), 32, 1, "float32"),
-        ((3, 13, 1000), 5, 1, "float64"),
-        ((200, 10, 3, 3), 16, (1, 2, 3), "float32"),
+        ((70, 900), 16, 0, "float32"),
+        ((30, 70), 32, 1, "float32"),
+        ((3, 13, 4500), 5, 1, "float64"),
+        ((200, 10, 3, 3), 32, (1, 2, 3), "float32"),
     ],
 )
-def test_a_large_leaf_is_updated_natively(shape, size, axis, dtype, x64):
+def test_a_large_leaf_or_block_is_updated_natively(shape, size, axis, dtype, x64):
     gradients = normal(3, *shape).astype(dtype)
     compiled = jax.jit(lambda g: final_v(g, size, axis)).lower(gradients).compile()
     assert cpu.TARGET in compiled.as_text()
@@ -55,7 +55,7 @@ def test_a_large_leaf_is_updated_natively(shape, size, axis, dtype, x64):
 
 
 @pytest.mark.parametrize(
-    ("shape", "axis", "solver"), [((64, 64), 0, "auto"), ((90, 3, 90), (2, 0), "auto"), ((256, 256), 0, "eigh")]
+    ("shape", "axis", "solver"), [((128, 128), 0, "auto"), ((150, 3, 150), (2, 0), "auto"), ((256, 256), 0, "eigh")]
 )
 def test_a_small_leaf_or_one_that_would_have_to_move_stays_in_plain_jax(shape, axis, solver):
     assert not is_native(lambda g: final_v(g, 16, axis, solver=solver), normal(2, *shape))
@@ -144,6 +144,16 @@ def test_codes_stay_split_when_only_the_state_is(kind):
         compiled = jax.jit(lambda g, state: tx.update(g, state)[1].codes).lower(*arguments).compile()
     assert compiled.output_shardings.is_equivalent_to(NamedSharding(mesh, P("x")), 3)
     assert not COLLECTIVE.search(compiled.as_text())
+
+
+@pytest.mark.several_devices
+@both_meshes
+def test_a_tpu_gets_no_gather_on_a_mesh_or_under_vmap_and_grad(kind):
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), (kind,))):
+        gradients = jax.device_put(normal(2, 3, 16, 5), P(None, None, "x"))
+        for function in (lambda g: final_v(g[0]), jax.vmap(final_v), jax.grad(lambda g: final_v(g[0]).sum())):
+            text = jax.jit(function).trace(gradients).lower(lowering_platforms=("tpu",)).as_text()
+            assert "concatenate" in text and not re.search("gather|scatter", text)
 
 
 @pytest.mark.several_devices

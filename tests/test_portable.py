@@ -53,6 +53,15 @@ def test_it_is_a_tpus_default_where_no_eigenvalues_are_needed(monkeypatch):
         assert re.search("custom_call @Eigh", lowered(ab.block_amsgrad(0.1), (256, 256), "tpu").as_text())
 
 
+def test_only_a_program_for_a_tpu_traces_it(monkeypatch):
+    traced, solve = [], portable._solve
+    monkeypatch.setattr(portable, "_solve", lambda *arguments: traced.append(True) or solve(*arguments))
+    lowered(ab.adablock(0.1), (19, 7), "cpu")
+    assert not traced
+    lowered(ab.adablock(0.1), (19, 7), "tpu")
+    assert traced
+
+
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_by_name_it_leaves_eigenvalues_to_eigh():
     gradients = normal(12, 4, 3)

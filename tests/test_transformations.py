@@ -134,7 +134,7 @@ def test_vmap_enlarges_no_lapack_call(name, solver):
 def test_export_needs_one_line():
     script = """
 import jax, jax.numpy as jnp, adablock_optax as ab
-tx, params = ab.adablock(-1.0), jnp.ones((4, 30_000))  # So large that V's update is native too.
+tx, params = ab.adablock(-1.0), jnp.ones((4, 50_000))  # So large that V's update is native too.
 allowed = [jax.export.DisabledSafetyCheck.custom_call(name) for name in ("adablock_solve", "adablock_solve_cuda")]
 exported = jax.export.export(jax.jit(tx.update), disabled_checks=allowed)(params, tx.init(params))
 print(f"{exported.call(params, tx.init(params))[0].mean():.2f}")

@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 
-import jax
 import jax.numpy as jnp
 
+from adablock_optax._src.execution.deferred import deferred
 from adablock_optax._src.execution.opaque import with_derivative_of
 from adablock_optax._src.solvers import chunks, eigh, resolvents, spectral
 from adablock_optax._src.solvers.interface import CodeSolver
-from adablock_optax._src.solvers.problem import Operands, Scalars, Solution
+from adablock_optax._src.solvers.problem import Operands, Scalars, Solution, variance_of
 from adablock_optax._src.storage import encoding
 from adablock_optax._src.storage.encoding import Coded, Rates, Sample
 
@@ -41,7 +41,7 @@ class PortableSolver(CodeSolver):
             return chunks.map_split_blocks(lambda chunk: _solve(chunk, scalars), operands, size, axis, _limit(size))
 
         by_eigh = functools.partial(eigh.plain, spectral.solve, platform, size=size, axis=axis)
-        return with_derivative_of(by_eigh, by_resolvents)(operands, scalars)
+        return with_derivative_of(by_eigh, deferred(by_resolvents, _like_a_solution))(operands, scalars)
 
     def accumulate_codes(self, sample: Sample, rates: Rates, size: int, axis: int, platform: str) -> Coded:
         """Decodes, updates and encodes one chunk of blocks after another."""
@@ -49,12 +49,16 @@ class PortableSolver(CodeSolver):
         return chunks.map_split_blocks(accumulate, sample, size, axis, _limit(size))
 
 
+def _like_a_solution(operands: Operands, scalars: Scalars) -> Solution:
+    """Has the type of a solution: in `shard_map`, it varies wherever any of the arguments does."""
+    return operands.direction * variance_of(operands.moment) * scalars.scale * scalars.eps, None
+
+
 def _limit(size: int) -> int:
     """The blocks in a chunk."""
     return max(1, CHUNK_ENTRIES // size**2)
 
 
-@jax.jit  # So that the platforms' branches share one trace.
 def _solve(operands: Operands, scalars: Scalars) -> Solution:
     """Solves blocks shaped `[..., blocks, size]`."""
     matrix, direction, unseen, context = spectral.normalize(operands, scalars)

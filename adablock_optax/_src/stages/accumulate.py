@@ -14,8 +14,8 @@ from adablock_optax._src.solvers import dispatch
 from adablock_optax._src.storage import encoding, products
 from adablock_optax._src.storage.encoding import Coded, Rates, Sample
 
-LARGE_MOMENT = 2**16
-"""From so many floats of V on, a native update saves more time than its call takes."""
+LARGE_MOMENT, LARGE_BLOCK = 2**19, 32
+"""A native update repays its call on so many floats of V, or on blocks of this size, where XLA's loop slows down."""
 
 
 def job(
@@ -34,7 +34,8 @@ def job(
 
     # Plain JAX updates V wherever it lies, so a native kernel is of use only if V need not be moved for it.
     devices = max(sharding.known_devices(vector), sharding.known_devices(moment))
-    if moment.size >= LARGE_MOMENT and layout.lies_in_order(devices):
+    is_large = moment.size >= LARGE_MOMENT or layout.size >= LARGE_BLOCK
+    if is_large and layout.lies_in_order(devices):
         return jobs.Job(_InFloats(layout, dispatch.choose_quietly(solver, needs)), arrays, scalars, most_in_a_loop=1)
     return jobs.Job(_InFloats(layout), arrays, scalars, most_in_a_loop=1)
 

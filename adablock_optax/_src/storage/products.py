@@ -10,6 +10,8 @@ import functools
 import jax
 import jax.numpy as jnp
 
+from adablock_optax._src.basics import trees
+from adablock_optax._src.execution.deferred import deferred
 from adablock_optax._src.storage.encoding import Rates
 
 MOST_ROLLS = 65
@@ -31,7 +33,8 @@ def partners(vector: jax.Array, scalars: tuple[()], size: int, axis: int) -> jax
     """The kernel that gives each slot its partner. In blocks of 4, `[8, 5]` gives `[8, 5, 3]`."""
     elsewhere = _by_rolls if _slots(size) <= MOST_ROLLS else _by_position
     on_cpu, elsewhere = (functools.partial(way, size=size, axis=axis) for way in (_by_table, elsewhere))
-    return jax.lax.platform_dependent(vector, cpu=on_cpu, default=elsewhere)
+    with_slots = functools.partial(trees.zeros_with_slots, slots=_slots(size))
+    return jax.lax.platform_dependent(vector, cpu=on_cpu, default=deferred(elsewhere, like=with_slots))
 
 
 def _slots(size: int) -> int:
