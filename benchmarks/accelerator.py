@@ -1,4 +1,4 @@
-"""Checks and times every solver on this machine's accelerator. It needs no download. It has never run on a GPU.
+"""Checks and times every solver on this machine's GPU or TPU. It needs no download. It has never run on either.
 
 Each measurement stands alone: one that fails is recorded with its error, and the result file is rewritten after every
 part. The exit status is 1 if any failed.
@@ -30,6 +30,8 @@ from benchmarks.tasks import full_size
 TOLERANCE = 1e-3
 FAILED = "FAILED"
 SIZES = (8, 16, 32, 64)
+EIGH_ROUTINES = {"cpu": ["QR"], "cuda": ["QR", "Jacobi"], "tpu": ["Jacobi"], "other": []}
+"""Those that JAX offers on each platform for small matrices."""
 
 
 def attempt(label: str, measure: Callable[[], float]) -> float | str:
@@ -69,7 +71,7 @@ def error_against_float64(solver: Any, size: int, axis: int, method: str) -> flo
 
 
 def accuracy(solvers: list[str], small: bool) -> list[dict[str, Any]]:
-    """The errors of every CUDA kernel, at its own size or a padded one."""
+    """Each solver's errors. The cases take every CUDA kernel, at its own size or a padded one."""
     cases = [
         (16, 0, "plain"),
         (16, 1, "bounds"),
@@ -89,6 +91,9 @@ def accuracy(solvers: list[str], small: bool) -> list[dict[str, Any]]:
     for size, axis, method in cases[:3] if small else cases:
         rows.append({"b": size, "axis": axis, "method": method})
         for solver in solvers:
+            if solver == "portable" and method in ("bounds", "amsgrad"):
+                rows[-1][solver] = "uses eigh"
+                continue
             measure = functools.partial(error_against_float64, solver, size, axis, method)
             if method == "16 bits":
                 measure = functools.partial(error_in_codes, solver, size)
@@ -123,7 +128,7 @@ def plain_routines(small: bool) -> dict[str, float | str]:
         tx = plain_adablock(1e-3, 16, implementation=routine)
         return seconds(timing.updater(tx, params, timing.warm_state(tx, params, 32))) / params.size
 
-    routines = {"default": None, "QR": kinds.QR} | ({"Jacobi": kinds.JACOBI} if jax.default_backend() != "cpu" else {})
+    routines = {"default": None} | {name: kinds[name.upper()] for name in EIGH_ROUTINES[platforms.default_platform()]}
     return {name: attempt(f"plain, {name}", functools.partial(measure, kind)) for name, kind in routines.items()}
 
 
@@ -136,6 +141,10 @@ def updates(title: str, workload: full_size.Workload, plain: float | str) -> lis
         params = optax.tree.zeros_like(shapes)
         return seconds(timing.updater(tx, params, timing.warm_state(tx, params, 32)))
 
+    def moments(solver: Any) -> float:
+        tx, gradients = ab.block_moments(block_size=16, solver=solver), timing.random_like(shapes, jax.random.key(0))
+        return seconds(timing.stepper(lambda state, g: tx.update(g, state)[1], tx.init(gradients), gradients))
+
     def copy() -> float:
         return seconds(timing.stepper(lambda x: x + 1, jnp.zeros(description.state_bytes // 4)))
 
@@ -144,9 +153,13 @@ def updates(title: str, workload: full_size.Workload, plain: float | str) -> lis
         "Muon": optax.contrib.muon(1e-3, muon_weight_dimension_numbers=hidden_kernels),
         **{f"AdaBlock, b = {size}": ab.adablockw(1e-3, block_size=size) for size in SIZES},
         **{f"AdaBlock, b = {size}, 8 bits": ab.adablockw(1e-3, block_size=size, nu_bits=8) for size in (16, 32)},
-        "AdaBlock, b = 16, eigh": ab.adablockw(1e-3, block_size=16, solver="eigh"),
+        **{
+            f"AdaBlock, b = 16, {name}": ab.adablockw(1e-3, block_size=16, solver=name) for name in ("portable", "eigh")
+        },
     }
     times = {name: attempt(f"{title}, {name}", functools.partial(measure, tx)) for name, tx in optimizers.items()}
+    for name, solver in (("m and V at b = 16", "auto"), ("m and V at b = 16, in plain JAX", "portable")):
+        times[name] = attempt(f"{title}, {name}", functools.partial(moments, solver))
     times["copy of the state at b = 16"] = attempt(f"{title}, copy", copy)
     in_blocks = sum(np.prod(row.shape) for row in description.rows if row.block_size > 1)
     times["plain vmap(eigh) at b = 16, scaled up"] = slow = plain if isinstance(plain, str) else plain * in_blocks
@@ -197,7 +210,7 @@ def targets(tables: dict[str, list[dict[str, Any]]]) -> list[dict[str, Any]]:
     rows = {row["update"]: row for row in tables["updates"] if row["model"] == "GPT-2 small"}
     wanted = [
         ("plain vmap(eigh) ÷ the update, b = 16", "at least 100", rows["AdaBlock, b = 16"]["plain ÷"]),
-        ("the update ÷ AdamW's, b = 16", "at most 5", rows["AdaBlock, b = 16"]["÷ AdamW"]),
+        ("the update ÷ AdamW's, b = 16", "at most 4", rows["AdaBlock, b = 16"]["÷ AdamW"]),
         ("the update ÷ AdamW's, b = 32", "at most 12", rows["AdaBlock, b = 32"]["÷ AdamW"]),
         ("a training step ÷ AdamW's", "under 1.05", tables["whole steps"][0]["ratio"]),
     ]
@@ -212,14 +225,14 @@ def main() -> None:
     args = parser.parse_args()
     platform, card = platforms.default_platform(), jax.devices()[0].device_kind
     output = args.output or report.RESULTS / f"accelerator-{re.sub(r'[^a-z0-9]+', '-', card.lower())}.json"
-    solvers = ["native", "eigh"] if platform in toolchain.PLATFORMS else ["eigh"]
+    solvers = ["native", "portable", "eigh"] if platform in toolchain.PLATFORMS else ["portable", "eigh"]
     if "native" in solvers and not toolchain.library_path(platform).exists():
         print(f"Building the {platform} solver for this machine", flush=True)
         capability = getattr(jax.devices()[0], "compute_capability", None)
         try:
             build.install(platform, architectures=capability and (int(capability.replace(".", "")),))
         except toolchain.BuildError as error:
-            print(error)  # Each native measurement then fails, and eigh's go on.
+            print(error)  # Each native measurement then fails, and the others go on.
 
     tables: dict[str, list[dict[str, Any]]] = {
         "default solver": [{"b": size, "solver": ab.solver_in_use(block_size=size)} for size in SIZES],

@@ -32,6 +32,7 @@ def compile_times() -> list[dict[str, Any]]:
         "optax.adam": optax.adam(1e-3),
         "adablock, native": ab.adablock(1e-3, solver="native"),
         "adablock, native, 8 bits": ab.adablock(1e-3, solver="native", nu_bits=8),
+        "adablock, portable": ab.adablock(1e-3, solver="portable"),
         "adablock, eigh": ab.adablock(1e-3, solver="eigh"),
         "ada_fd": ab.ada_fd(1e-3),
     }
@@ -74,7 +75,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=report.RESULTS / "scale.json")
     args = parser.parse_args()
     jax.config.update("jax_enable_compilation_cache", False)
-    memories = [memory(solver, bits) for solver in ("native", "eigh") for bits in (32, 16, 8)]
+    memories = [memory(solver, bits) for solver in ("native", "portable", "eigh") for bits in (32, 16, 8)]
     tables = {"compile time": compile_times(), "GPT-2 memory": memories}
     report.save(args.output, tables)
 

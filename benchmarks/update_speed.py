@@ -1,6 +1,7 @@
 """Times the whole jitted, donated update beside `optax.adam` and a plain `vmap(eigh)` AdaBlock."""
 
 import argparse
+import functools
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -25,9 +26,15 @@ def clipped(size: int) -> optax.GradientTransformation:
     return optax.chain(*stages, optax.scale_by_learning_rate(1e-3))
 
 
-def warm(tx: optax.GradientTransformation, params: Any, size: int) -> Any:
-    """An updater whose V has full rank."""
-    return timing.updater(tx, params, timing.warm_state(tx, params, 2 * size))
+def warm(tx: optax.GradientTransformation, params: Any, size: int, by: Any = None) -> Any:
+    """An updater whose V has full rank. `by` is a quicker optimizer with the same state, to get it there."""
+    return timing.updater(tx, params, timing.warm_state(by or tx, params, 2 * size))
+
+
+def moments_alone(stage: optax.GradientTransformation, params: Any) -> Any:
+    """A stepper for the state of `block_moments`."""
+    gradients = timing.random_like(params, jax.random.key(0))
+    return timing.stepper(lambda state, g: stage.update(g, state)[1], stage.init(params), gradients)
 
 
 def compare(size: int, columns: int, rounds: int) -> dict[str, Any]:
@@ -37,11 +44,14 @@ def compare(size: int, columns: int, rounds: int) -> dict[str, Any]:
     contenders = {
         "native": native,
         "native, bounds": clipped(size),
+        "portable": ab.adablock(1e-3, block_size=size, solver="portable"),
         "eigh": ab.adablock(1e-3, block_size=size, solver="eigh"),
         "plain": plain_adablock(1e-3, size),
         "plain, bounds": plain_adablock(1e-3, size, BOUNDS),
     }
-    calls = {name: warm(tx, params, size) for name, tx in contenders.items()}
+    calls = {
+        name: warm(tx, params, size, native if name in ("portable", "eigh") else tx) for name, tx in contenders.items()
+    }
     times = timing.race({"adam": timing.updater(optax.adam(1e-3), params), **calls}, rounds)
     moments = native.init(params)[0]
     return {
@@ -63,14 +73,13 @@ def multiply_add_seconds(rounds: int) -> float:
 def large_leaf(size: int, columns: int, rounds: int, earlier: ModuleType | None) -> dict[str, Any]:
     """`adablockw` on a leaf far larger than the caches, beside AdamW, Muon, float64 and an earlier version."""
     params, tx = jnp.zeros((1024, columns)), ab.adablockw(1e-3, block_size=size)
-    moments, gradient = ab.block_moments(block_size=size), timing.random_like(params, jax.random.key(0))
     with jax.enable_x64():
         wide = warm(tx, params.astype(jnp.float64), size)
     calls = {
         "AdamW": timing.updater(optax.adamw(1e-3), params),
         "Muon": timing.updater(optax.contrib.muon(1e-3), params),
         "AdaBlock": warm(tx, params, size),
-        "its m and V": timing.stepper(lambda state, g: moments.update(g, state)[1], moments.init(params), gradient),
+        "its m and V": moments_alone(ab.block_moments(block_size=size), params),
         "float64": jax.enable_x64()(wide),
     }
     if earlier:
@@ -83,7 +92,48 @@ def large_leaf(size: int, columns: int, rounds: int, earlier: ModuleType | None)
         for name in ("Muon", "float64", "earlier")
         if name in times
     }
+    ratios["AdaBlock ÷ AdamW"] = times["AdaBlock"] / times["AdamW"]
     return row | {name: f"{ratio:.2f}×" for name, ratio in ratios.items()}
+
+
+def one_pass(size: int, columns: int, rounds: int) -> dict[str, Any]:
+    """The update of m and V on the large leaf, beside a pass that only scales both in place."""
+    params = jnp.zeros((1024, columns))
+    native, plain = (ab.block_moments(block_size=size, solver=solver) for solver in ("native", "portable"))
+    state = native.init(params)
+    calls = {
+        "one pass": timing.stepper(lambda x: optax.tree.scale(0.999, x), (state.mu + 1, state.nu + 1)),
+        "native": moments_alone(native, params),
+        "plain JAX": moments_alone(plain, params),
+    }
+    times = timing.race(calls, 3 * rounds)
+    row = {"b": size, **{name: f"{seconds * 1e9 / params.size:.1f}" for name, seconds in times.items()}}
+    return row | {f"{name} ÷ one pass": f"{times[name] / times['one pass']:.2f}×" for name in ("native", "plain JAX")}
+
+
+def small_network(size: int, rounds: int, earlier: ModuleType) -> dict[str, Any]:
+    """A training step of six small square layers on a batch of 64, over that with the earlier library."""
+
+    def loss(layers: Any, batch: jax.Array) -> jax.Array:
+        return jnp.mean((functools.reduce(lambda x, layer: jnp.tanh(x @ layer), layers, batch) - batch) ** 2)
+
+    def trainer(library: ModuleType, width: int) -> Any:
+        tx = library.adablock(1e-3, block_size=size)
+        *layers, batch = timing.random_like(
+            [jnp.zeros((width, width))] * 6 + [jnp.zeros((64, width))], jax.random.key(0)
+        )
+
+        def step(carry: Any) -> Any:
+            updates, state = tx.update(jax.grad(loss)(carry[0], batch), carry[1])
+            return optax.apply_updates(carry[0], updates), state
+
+        return timing.stepper(step, (optax.tree.scale(width**-0.5, layers), tx.init(layers)))
+
+    row: dict[str, Any] = {"b": size}
+    for width in (32, 64, 128, 256):
+        times = timing.race({"now": trainer(ab, width), "earlier": trainer(earlier, width)}, 5 * rounds)
+        row[f"width {width}"] = f"{times['now'] / times['earlier']:.2f}×"
+    return row
 
 
 def multiply_adds(size: int) -> float:
@@ -135,18 +185,21 @@ def main() -> None:
     parser.add_argument("--weights", type=int, default=1_024_000)
     parser.add_argument("--sizes", type=int, nargs="+", default=SIZES, choices=SIZES)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--against", metavar="COMMIT", help="also time the large leaf with the library at this commit")
+    parser.add_argument("--against", metavar="COMMIT", help="also time the library as it was at this commit")
     parser.add_argument("--output", type=Path, default=report.RESULTS / "update_speed.json")
     args = parser.parse_args()
     shared = max(1, args.weights // ROWS), args.rounds
     earlier = revision.library_at(args.against) if args.against else None
     large = 4 * args.weights // 1000, args.rounds, earlier  # 1024 × 4096 by default.
     print(f"Nanoseconds a weight, on {jax.devices()[0].device_kind}")
+    small = {"small networks": [small_network(size, args.rounds, earlier) for size in (16, 32)]} if earlier else {}
     report.save(
         args.output,
         {
+            **small,
             "update speed": [compare(size, *shared) for size in tqdm(args.sizes, "solvers")],
             "large leaf": [large_leaf(size, *large) for size in tqdm((16, 32), "large leaf")],
+            "m and V": [one_pass(size, *large[:2]) for size in tqdm((16, 32, 64), "m and V")],
             "update scaling": [scaling(size, *shared) for size in tqdm(args.sizes, "shapes")],
             "V in codes": [in_codes(size, *shared) for size in tqdm(args.sizes, "codes")],
             "layer mask": [masking(solver, *shared) for solver in tqdm(("eigh", "native"), "mask")],
