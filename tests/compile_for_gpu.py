@@ -7,17 +7,17 @@ Nothing is run: it shows what a GPU would store and exchange, and nothing of its
 import argparse
 import math
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
 from jax.experimental import topologies
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
-from tabulate import tabulate
 from tqdm import tqdm
 
 import adablock_optax as ab
 from adablock_optax._src.solvers.native import cuda
-from benchmarks.harness import traffic
+from benchmarks.harness import report, traffic
 from tests import family
 
 # NVIDIA's figures for the A100 with 80 GB, in the fields of XLA's GpuTargetConfigProto.
@@ -112,6 +112,7 @@ def main():
     solvers, optimizers = ["native", "portable", "eigh"], list(family.OPTIONS | family.VARIANTS)
     parser.add_argument("--solvers", nargs="+", choices=solvers, default=solvers)
     parser.add_argument("--optimizers", nargs="+", choices=optimizers, default=optimizers, metavar="NAME")
+    parser.add_argument("--output", type=Path, help="a result file to write the tables to")
     args = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
     devices = a100s()
@@ -119,26 +120,32 @@ def main():
         parser.error(f"{obstacle} Or leave it out of --solvers.")
 
     one = Mesh(devices[:1], "x")
-    placements = {
-        "one device": (one, PartitionSpec()),
-        "four, Auto, along the blocks": (Mesh(devices, "x", axis_types=(AxisType.Auto,)), PartitionSpec("x")),
-        "four, Explicit, across them": (Mesh(devices, "x", axis_types=(AxisType.Explicit,)), PartitionSpec(None, "x")),
+    placements = [
+        (one, PartitionSpec()),
+        (Mesh(devices, "x", axis_types=(AxisType.Auto,)), PartitionSpec("x")),
+        (Mesh(devices, "x", axis_types=(AxisType.Explicit,)), PartitionSpec(None, "x")),
+    ]
+
+    def of_optimizer(name):
+        solvers = [None] if "ada_fd" in name else args.solvers
+        return {
+            solver or "no solver": " / ".join(whole_update(name, solver, *placement) for placement in placements)
+            for solver in solvers
+        }
+
+    tables = {
+        "m and V on an A100": [
+            {"layout": name} | {solver: update_of_v(name, solver, one) for solver in args.solvers}
+            for name in tqdm(LAYOUTS)
+        ],
+        "the update on an A100": [{"optimizer": name} | of_optimizer(name) for name in tqdm(args.optimizers)],
     }
-    layouts = [
-        {"layout": name} | {solver: update_of_v(name, solver, one) for solver in args.solvers} for name in tqdm(LAYOUTS)
-    ]
-    cases = [
-        (name, solver) for name in args.optimizers for solver in ([None] if "fd" in name.split("_") else args.solvers)
-    ]
-    updates = [
-        {"optimizer": name, "solver": solver}
-        | {title: whole_update(name, solver, *placement) for title, placement in placements.items()}
-        for name, solver in tqdm(cases)
-    ]
-    print(f"Temporary bytes a weight on an A100, with jax {jax.__version__}")
-    for title, rows in (("m and V", layouts), ("The whole update", updates)):
-        print(f"\n{title}\n{tabulate(rows, 'keys')}")
-    sys.exit(FAILED in str([layouts, updates]))
+    print("Temporary bytes a weight. A whole update's are on one device / four, Auto / four, Explicit.")
+    for name, rows in tables.items():
+        print(f"\n{name}\n{report.table(rows)}")
+    if args.output:
+        report.write(args.output, tables)
+    sys.exit(FAILED in str(tables))
 
 
 if __name__ == "__main__":
