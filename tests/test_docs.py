@@ -15,7 +15,7 @@ import adablock_optax as ab
 from tests.family import OPTIONS
 from tests.helpers import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 NAMES = {"ab": ab, "jax": jax, "jnp": jnp, "optax": optax}
 
 
