@@ -85,10 +85,10 @@ def coded_problems(sizes):
 
 
 @functools.cache
-def additions(sizes):
-    """Updates of V in floats, in the form of `problems`. The widest leaves have more blocks than one set of rings."""
+def additions(sizes, wide):
+    """Updates of V in floats, in the form of `problems`. Wide leaves have more blocks than the CPU has rings."""
     rng, cases = np.random.default_rng(0), []
-    for size, inner in itertools.product(sizes, (1, 3, 0)):
+    for size, inner in itertools.product(sizes, (1, 3, None) if wide else (1, 3)):
         shape = (2, rng.integers(size, 3 * size + 1), inner) if inner else (1, size + size // 3, 3000 // size)
         gradients, blocks = rng.normal(size=(2, *shape)), reference.runs(shape, size, 1)
         old, new = (reference.packed_sums(own, blocks, 0.9, 0.1).ravel() for own in (gradients[:1], gradients))
@@ -111,9 +111,11 @@ def check_codes(command, dtype, sizes):
         np.testing.assert_allclose(found, result, rtol=0, atol=TOLERANCES[dtype] + one_code)
 
 
-def check(command, dtype="float32", sizes=SIZES):
+def check(command, dtype="float32", sizes=SIZES, wide=True):
     check_codes(command, dtype, sizes)
-    cases = additions(sizes) + problems(sizes, False) + (problems((3, 16, 33), True) if dtype == "float32" else [])
+    cases = (
+        additions(sizes, wide) + problems(sizes, False) + (problems((3, 16, 33), True) if dtype == "float32" else [])
+    )
     stream = b"".join(header.tobytes() + arrays.astype(dtype).tobytes() for header, arrays, _, _ in cases)
     done = subprocess.run([*command, dtype], input=stream, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
@@ -149,7 +151,7 @@ def test_cpu_kernels_on_random_shapes(sanitized, kernel, dtype):
 @pytest.mark.exhaustive
 def test_the_cuda_kernel_on_random_shapes(tmp_path, sanitizers, sizes):
     compiler = [*toolchain.compiler("cpu"), "-Og", *sanitizers, "-DEMULATE_CUDA", "-I", NATIVE / "emulated"]
-    check([build_driver(tmp_path, compiler, {}), "cuda"], sizes=sizes)
+    check([build_driver(tmp_path, compiler, {}), "cuda"], sizes=sizes, wide=False)
 
 
 @pytest.mark.skipif(

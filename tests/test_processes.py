@@ -31,7 +31,7 @@ def test_both_train_with_the_same_solver(scenario, solver, tmp_path):
         assert saved["solver"] == solver
         assert ("is not built" in printed) == (solver == "eigh")
         assert saved["last_loss"] < 0.5 * saved["first_loss"]
-        chex.assert_trees_all_close(*relative(saved["sharded"], saved["alone"]), rtol=0, atol=1e-3)
+        chex.assert_trees_all_close(*relative(saved["sharded"], saved["alone"]), rtol=0, atol=1e-4)
 
 
 def test_one_that_asks_alone_goes_on_and_a_broken_one_that_comes_too_late_says_so(tmp_path):

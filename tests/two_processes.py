@@ -1,4 +1,4 @@
-"""One of two `jax.distributed` processes. It trains a model sharded over both, and then alone."""
+"""One of two `jax.distributed` processes. `tests/test_processes.py` starts them."""
 
 import sys
 from pathlib import Path
@@ -19,15 +19,29 @@ def loss(weights):
     return jnp.mean((normal(64, 8) @ (weights - normal(8, 6, seed=1))) ** 2)
 
 
+def on_both(function, array):
+    """The function's result, with the array split along its last axis over the two processes."""
+    spec = PartitionSpec(*[None] * (array.ndim - 1), "x")
+    sharding = NamedSharding(jax.make_mesh((2,), ("x",), (AxisType.Auto,)), spec)
+    result = jax.jit(function)(jax.make_array_from_callback(array.shape, sharding, lambda index: array[index]))
+    assert not result.is_fully_addressable
+    return multihost_utils.process_allgather(result, tiled=True)
+
+
 def train_together():
-    train = jax.jit(lambda weights: minimize(ab.adablock(0.1, eps=1e-3, block_size=4), loss, weights, 30))
-    start = np.zeros((8, 6), np.float32)
-    sharding = NamedSharding(jax.make_mesh((2,), ("x",), (AxisType.Auto,)), PartitionSpec(None, "x"))
-    trained = train(jax.make_array_from_callback(start.shape, sharding, lambda index: start[index]))
-    assert not trained.is_fully_addressable
-    sharded = multihost_utils.process_allgather(trained, tiled=True)
-    losses = {"first_loss": loss(start), "last_loss": loss(sharded)}
-    return {"solver": ab.solver_in_use(), "sharded": sharded, "alone": train(start), **losses}
+    """Steps are compared on given gradients: a sharded loss rounds differently, and training enlarges that."""
+    tx, start, gradients = ab.adablock(0.1, eps=1e-3, block_size=4), np.zeros((8, 6), np.float32), normal(9, 8, 6)
+
+    def last_step(gradients):
+        return jax.lax.scan(lambda state, g: tx.update(g, state)[::-1], tx.init(gradients[0]), gradients)[1][-1]
+
+    return {
+        "first_loss": loss(start),
+        "last_loss": loss(on_both(lambda weights: minimize(tx, loss, weights, 30), start)),
+        "sharded": on_both(last_step, gradients),
+        "alone": last_step(gradients),
+        "solver": ab.solver_in_use(),
+    }
 
 
 def ask_in_turn():
