@@ -13,7 +13,7 @@ from adablock_optax._src.storage import encoding
 from adablock_optax._src.storage.encoding import Coded, Rates, Sample
 
 TOLERANCE = 2e-3
-"""Of the largest entry. A right solver is within about a tenth of this."""
+"""Of the largest entry. A right solver is within about a sixth of this."""
 SINGULAR_ALLOWANCE = 10
 """Rounding leaves a little of m outside a singular V's range, where the solve enlarges it a thousandfold."""
 

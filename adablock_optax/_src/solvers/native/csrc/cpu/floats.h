@@ -10,7 +10,7 @@
 
 #include <algorithm>
 
-#include "cpu/tile.h"
+#include "cpu/registers.h"
 #include "cpu/workspace.h"
 
 namespace adablock {
