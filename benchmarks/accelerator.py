@@ -142,8 +142,7 @@ def updates(title: str, workload: full_size.Workload, plain: float | str) -> lis
         return seconds(timing.updater(tx, params, timing.warm_state(tx, params, 32)))
 
     def moments(solver: Any) -> float:
-        tx, gradients = ab.block_moments(block_size=16, solver=solver), timing.random_like(shapes, jax.random.key(0))
-        return seconds(timing.stepper(lambda state, g: tx.update(g, state)[1], tx.init(gradients), gradients))
+        return seconds(timing.state_updater(ab.block_moments(block_size=16, solver=solver), shapes))
 
     def copy() -> float:
         return seconds(timing.stepper(lambda x: x + 1, jnp.zeros(description.state_bytes // 4)))

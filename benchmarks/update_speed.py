@@ -31,12 +31,6 @@ def warm(tx: optax.GradientTransformation, params: Any, size: int, by: Any = Non
     return timing.updater(tx, params, timing.warm_state(by or tx, params, 2 * size))
 
 
-def moments_alone(stage: optax.GradientTransformation, params: Any) -> Any:
-    """A stepper for the state of `block_moments`."""
-    gradients = timing.random_like(params, jax.random.key(0))
-    return timing.stepper(lambda state, g: stage.update(g, state)[1], stage.init(params), gradients)
-
-
 def compare(size: int, columns: int, rounds: int) -> dict[str, Any]:
     """One row of the main table."""
     params = jnp.zeros((ROWS, columns))
@@ -79,7 +73,7 @@ def large_leaf(size: int, columns: int, rounds: int, earlier: ModuleType | None)
         "AdamW": timing.updater(optax.adamw(1e-3), params),
         "Muon": timing.updater(optax.contrib.muon(1e-3), params),
         "AdaBlock": warm(tx, params, size),
-        "its m and V": moments_alone(ab.block_moments(block_size=size), params),
+        "its m and V": timing.state_updater(ab.block_moments(block_size=size), params),
         "float64": jax.enable_x64()(wide),
     }
     if earlier:
@@ -103,8 +97,8 @@ def one_pass(size: int, columns: int, rounds: int) -> dict[str, Any]:
     state = native.init(params)
     calls = {
         "one pass": timing.stepper(lambda x: optax.tree.scale(0.999, x), (state.mu + 1, state.nu + 1)),
-        "native": moments_alone(native, params),
-        "plain JAX": moments_alone(plain, params),
+        "native": timing.state_updater(native, params),
+        "plain JAX": timing.state_updater(plain, params),
     }
     times = timing.race(calls, 3 * rounds)
     row = {"b": size, **{name: f"{seconds * 1e9 / params.size:.1f}" for name, seconds in times.items()}}

@@ -154,6 +154,13 @@ def test_the_native_boundary_checks_its_buffers(change, message):
         call(*operands, *given.get("codes", ()), **attributes, spectrum=False, shrinkage=0.0).block_until_ready()
 
 
+def assert_update_refused(operands, results, message):
+    assert ab.solver_in_use() == "native"
+    call = jax.ffi.ffi_call(cpu.TARGET, [jax.typeof(array) for array in results])
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
+        jax.block_until_ready(call(*operands, axis=np.int64(0), size=np.int64(4)))
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -166,7 +173,6 @@ def test_the_native_boundary_checks_its_buffers(change, message):
     ],
 )
 def test_the_native_boundary_checks_what_it_adds_to(change, message):
-    assert ab.solver_in_use() == "native"
     ones, codes = np.ones((8, 3), np.float32), np.zeros((8, 3, 2), np.int8)
     given = {
         "rates": ones[0, :2],
@@ -175,9 +181,7 @@ def test_the_native_boundary_checks_what_it_adds_to(change, message):
         "gradient": ones,
         "seeds": np.uint32(ones),
     } | change
-    call = jax.ffi.ffi_call(cpu.TARGET, [jax.typeof(ones), jax.typeof(codes)])
-    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
-        jax.block_until_ready(call(*given.values(), axis=np.int64(0), size=np.int64(4)))
+    assert_update_refused(given.values(), [ones, codes], message)
 
 
 @pytest.mark.parametrize(
@@ -191,12 +195,9 @@ def test_the_native_boundary_checks_what_it_adds_to(change, message):
     ],
 )
 def test_the_native_boundary_checks_the_floats_that_it_adds_to(change, message):
-    assert ab.solver_in_use() == "native"
     ones = np.ones((8, 3, 3), np.float32)
     given = {"rates": ones[0, 0, :2], "moment": ones, "gradient": ones[..., 0]} | change
-    call = jax.ffi.ffi_call(cpu.TARGET, jax.typeof(given["moment"]))
-    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
-        jax.block_until_ready(call(*given.values(), axis=np.int64(0), size=np.int64(4)))
+    assert_update_refused(given.values(), [given["moment"]], message)
 
 
 @every_optimizer

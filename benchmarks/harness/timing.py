@@ -34,6 +34,12 @@ def updater(tx: optax.GradientTransformation, params: Any, state: Any = None) ->
     return stepper(lambda carry, g, p: tx.update(g, carry[1], p), carry, gradients, params)
 
 
+def state_updater(stage: optax.GradientTransformation, params: Any) -> Callable[[], Any]:
+    """A `stepper` for a stage's state alone. `params` may be abstract."""
+    gradients = random_like(params, jax.random.key(0))
+    return stepper(lambda state, g: stage.update(g, state)[1], stage.init(gradients), gradients)
+
+
 def warm_state(tx: optax.GradientTransformation, params: Any, steps: int) -> Any:
     """The state after random gradients. An iterative solver is unfairly fast on a V of low rank."""
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from adablock_optax._src.basics.trees import PyTree
 from adablock_optax._src.execution import explicit_axes
-from adablock_optax._src.storage import products
+from adablock_optax._src.storage import packing, products
 
 Kernel = Callable[[PyTree, PyTree, int, int], PyTree]
 """`(arrays, scalars, size, axis) -> results`, for blocks of `size` consecutive coordinates along `axis`.
@@ -46,7 +46,7 @@ class Layout:
     @property
     def slots(self) -> int:
         """The length of V's last axis."""
-        return self.size // 2 + 1
+        return packing.slots_for(self.size)
 
     @property
     def count(self) -> int:

@@ -8,6 +8,11 @@ import jax
 import jax.numpy as jnp
 
 
+def slots_for(size: int) -> int:
+    """The length of V's last axis, where the largest block has `size` coordinates."""
+    return size // 2 + 1
+
+
 def unpack(blocks: jax.Array) -> jax.Array:
     """From `[..., r, slots]` to symmetric matrices `[..., r, r]`."""
     *batch, size, slots = blocks.shape

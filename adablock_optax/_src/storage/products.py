@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from adablock_optax._src.basics import trees
 from adablock_optax._src.execution.deferred import deferred
 from adablock_optax._src.storage.encoding import Rates
+from adablock_optax._src.storage.packing import slots_for
 
 MOST_ROLLS = 65
 """Each slot's roll is traced and compiled apart. This many serve blocks of up to 129."""
@@ -31,14 +32,10 @@ def accumulate(arrays: tuple[jax.Array, jax.Array], rates: Rates, size: int, axi
 
 def partners(vector: jax.Array, scalars: tuple[()], size: int, axis: int) -> jax.Array:
     """The kernel that gives each slot its partner. In blocks of 4, `[8, 5]` gives `[8, 5, 3]`."""
-    elsewhere = _by_rolls if _slots(size) <= MOST_ROLLS else _by_position
+    elsewhere = _by_rolls if slots_for(size) <= MOST_ROLLS else _by_position
     on_cpu, elsewhere = (functools.partial(way, size=size, axis=axis) for way in (_by_table, elsewhere))
-    with_slots = functools.partial(trees.zeros_with_slots, slots=_slots(size))
+    with_slots = functools.partial(trees.zeros_with_slots, slots=slots_for(size))
     return jax.lax.platform_dependent(vector, cpu=on_cpu, default=deferred(elsewhere, like=with_slots))
-
-
-def _slots(size: int) -> int:
-    return size // 2 + 1
 
 
 def _equal_blocks(vector: jax.Array, size: int, axis: int) -> list[jax.Array]:
@@ -65,7 +62,7 @@ def _by_table(vector: jax.Array, size: int, axis: int) -> jax.Array:
 
     def gathered(blocks: jax.Array) -> jax.Array:
         length = blocks.shape[axis + 1]
-        table = (jnp.arange(length)[:, None] + jnp.arange(_slots(size))[None, :]) % length
+        table = (jnp.arange(length)[:, None] + jnp.arange(slots_for(size))[None, :]) % length
         return jnp.moveaxis(jnp.take(blocks, table, axis=axis + 1, mode="clip"), axis + 2, -1)
 
     return _joined([gathered(blocks) for blocks in _equal_blocks(vector, size, axis)], axis)
@@ -81,12 +78,12 @@ def _by_rolls(vector: jax.Array, size: int, axis: int) -> jax.Array:
         return jax.lax.concatenate(halves, axis + 1)
 
     parts = _equal_blocks(vector, size, axis)
-    return jnp.stack([_joined([rolled(blocks, slot) for blocks in parts], axis) for slot in range(_slots(size))], -1)
+    return jnp.stack([_joined([rolled(blocks, slot) for blocks in parts], axis) for slot in range(slots_for(size))], -1)
 
 
 def _by_position(vector: jax.Array, size: int, axis: int) -> jax.Array:
     """Each slot works out its partner's position along the axis, from its own."""
-    shape = (*vector.shape, _slots(size))
+    shape = (*vector.shape, slots_for(size))
     position, slot = (jax.lax.broadcasted_iota(jnp.int32, shape, along) for along in (axis, vector.ndim))
     start = position - position % size
     length = jnp.minimum(size, vector.shape[axis] - start)

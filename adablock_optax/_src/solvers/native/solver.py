@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -72,7 +73,7 @@ class NativeSolver(CodeSolver):
         # Eigenvalues take QL sweeps in place of resolvents.
         spectrum = scalars.bounds is not None or peaks is not None
         run = direction.shape[axis]
-        blocks = direction.size // run * len(range(0, run, size))
+        blocks = direction.size // run * math.ceil(run / size)
         scratch = self.scratch(size, blocks if spectrum else 0)
         results = jax.ffi.ffi_call(self.target, [*scratch, *map(jax.typeof, vectors)])(
             numbers,

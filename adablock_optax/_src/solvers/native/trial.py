@@ -9,7 +9,7 @@ import numpy as np
 from adablock_optax._src.basics.trees import Tree
 from adablock_optax._src.solvers.native.solver import NativeSolver
 from adablock_optax._src.solvers.problem import Operands, Scalars
-from adablock_optax._src.storage import encoding
+from adablock_optax._src.storage import encoding, packing
 from adablock_optax._src.storage.encoding import Coded, Rates, Sample
 
 TOLERANCE = 2e-3
@@ -77,7 +77,7 @@ def _blocks(rng: np.random.Generator, count: int, size: int, slots: int, singula
 
 def _leaf(rng: np.random.Generator, outer: int, inner: int, size: int, singular: bool, eps: float) -> _Case:
     """A leaf `[outer, run, inner]`, whose runs are each a whole block and a short one."""
-    slots = size // 2 + 1
+    slots = packing.slots_for(size)
     whole, short = (_blocks(rng, outer * inner, length, slots, singular, eps) for length in (size, slots))
     runs = (np.concatenate(pair, axis=1).astype(np.float32) for pair in zip(whole, short, strict=True))
     return _Case(*(x.reshape(outer, inner, *x.shape[1:]).swapaxes(1, 2) for x in runs))
