@@ -20,6 +20,12 @@ def normal(*shape, seed=0):
     return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
 
 
+def correlated_inputs(steps, rows, columns, noise=0.1):
+    """Gradients of a kernel, with three shared directions along its inputs."""
+    shared = np.einsum("ik,tkc->tic", normal(rows, 3, seed=1), normal(steps, 3, columns, seed=2))
+    return shared + np.float32(noise) * normal(steps, rows, columns, seed=3)
+
+
 @jax.jit(static_argnums=0)
 def _scan(tx, gradients, state, params):
     params = jax.tree.map(lambda x: jnp.ones_like(x[0]), gradients) if params is None else params
@@ -46,6 +52,12 @@ def step_errors(found, expected):
     """The relative error of each step, in the 2-norm."""
     found, expected = (np.asarray(x, np.float64).reshape(len(x), -1) for x in (found, expected))
     return np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
+
+
+def size_ratios(found, expected):
+    """Each step's length, over that of the expected step."""
+    found, expected = (np.asarray(x, np.float64).reshape(len(x), -1) for x in (found, expected))
+    return np.linalg.norm(found, axis=1) / np.linalg.norm(expected, axis=1)
 
 
 def relative(found, expected):

@@ -12,16 +12,10 @@ from jax.sharding import PartitionSpec as P
 import adablock_optax as ab
 from adablock_optax._src.solvers import dispatch
 from adablock_optax._src.solvers.native import cpu
-from adablock_optax._src.stages import accumulate
 from adablock_optax._src.storage import products
 from tests import reference
 from tests.helpers import normal
 from tests.test_sharding import COLLECTIVE, both_meshes
-
-
-@pytest.fixture
-def every_leaf_is_large(monkeypatch):
-    monkeypatch.setattr(accumulate, "LARGE_MOMENT", 0)
 
 
 def final_v(gradients, size=4, axis=0, b2=0.9, **options):
@@ -46,7 +40,7 @@ def is_native(function, *arguments):
         ((200, 10, 3, 3), 32, (1, 2, 3), "float32"),
     ],
 )
-def test_a_large_leaf_or_block_is_updated_natively(shape, size, axis, dtype, x64):
+def test_blocks_that_lie_in_order_are_updated_natively(shape, size, axis, dtype, x64):
     gradients = normal(3, *shape).astype(dtype)
     compiled = jax.jit(lambda g: final_v(g, size, axis)).lower(gradients).compile()
     assert cpu.TARGET in compiled.as_text()
@@ -54,10 +48,8 @@ def test_a_large_leaf_or_block_is_updated_natively(shape, size, axis, dtype, x64
     np.testing.assert_allclose(compiled(gradients), expected_v(gradients, size, axis), rtol=0, atol=tolerance)
 
 
-@pytest.mark.parametrize(
-    ("shape", "axis", "solver"), [((128, 128), 0, "auto"), ((150, 3, 150), (2, 0), "auto"), ((256, 256), 0, "eigh")]
-)
-def test_a_small_leaf_or_one_that_would_have_to_move_stays_in_plain_jax(shape, axis, solver):
+@pytest.mark.parametrize(("shape", "axis", "solver"), [((150, 3, 150), (2, 0), "auto"), ((256, 256), 0, "eigh")])
+def test_a_leaf_that_would_have_to_move_stays_in_plain_jax(shape, axis, solver):
     assert not is_native(lambda g: final_v(g, 16, axis, solver=solver), normal(2, *shape))
 
 
@@ -75,7 +67,7 @@ def test_the_update_is_in_place_and_spares_a_state_that_was_not_donated():
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-def test_with_no_library_the_update_goes_on_quietly(every_leaf_is_large, monkeypatch, tmp_path):
+def test_with_no_library_the_update_goes_on_quietly(monkeypatch, tmp_path):
     monkeypatch.setitem(dispatch.CANDIDATES, "auto", (cpu.CpuSolver(tmp_path / "absent.so"),))
     monkeypatch.setattr(dispatch, "_warned", set())
     gradients = normal(3, 10, 3)
@@ -90,15 +82,17 @@ def test_every_platforms_partners_are_right(way, shape, size, axis):
     np.testing.assert_allclose(found, reference.packed_sums(gradient[None], reference.runs(shape, size, axis)), 1e-6)
 
 
-def test_vmap_over_gradients_and_rates(every_leaf_is_large):
+def test_vmap_over_gradients_and_rates():
     gradients, rates = normal(2, 3, 10, 3), np.array([0.5, 0.9])
-    found = jax.jit(jax.vmap(lambda g, b2: final_v(g, b2=b2)))(gradients, rates)
+    function = jax.vmap(lambda g, b2: final_v(g, b2=b2))
+    assert is_native(function, gradients, rates)
+    found = jax.jit(function)(gradients, rates)
     expected = [expected_v(own, b2=b2) for own, b2 in zip(gradients, rates, strict=True)]
     np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("order", [1, 2])
-def test_derivatives_match_finite_differences(every_leaf_is_large, order, x64):
+def test_derivatives_match_finite_differences(order, x64):
     gradients, change, weights = np.float64(normal(3, 6, 2)), normal(3, 6, 2, seed=1), normal(6, 2, 3, seed=2)
 
     def total(final_v, t):
@@ -118,7 +112,7 @@ def test_derivatives_match_finite_differences(every_leaf_is_large, order, x64):
     [(16, P("x"), True), (16, P(), True), (12, P("x"), False)],
     ids=["whole blocks", "only the state is split", "shards cut blocks"],
 )
-def test_a_sharded_v_never_moves(every_leaf_is_large, kind, rows, gradient_spec, native):
+def test_a_sharded_v_never_moves(kind, rows, gradient_spec, native):
     mesh, gradients, tx = (
         jax.make_mesh((2,), ("x",), (kind,)),
         normal(1, rows, 5),
@@ -157,7 +151,7 @@ def test_a_tpu_gets_no_gather_on_a_mesh_or_under_vmap_and_grad(kind):
 
 
 @pytest.mark.several_devices
-def test_inside_shard_map(every_leaf_is_large):
+def test_inside_shard_map():
     mesh, gradients = jax.make_mesh((2,), ("x",), (AxisType.Auto,)), normal(3, 10, 6)
     function = jax.shard_map(final_v, mesh=mesh, in_specs=P(None, None, "x"), out_specs=P(None, "x"))
     assert is_native(function, gradients)

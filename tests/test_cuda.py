@@ -19,7 +19,6 @@ from jax.sharding import PartitionSpec as P
 import adablock_optax as ab
 from adablock_optax._src.solvers import dispatch, platforms
 from adablock_optax._src.solvers.native import cuda, toolchain, trial
-from adablock_optax._src.stages import accumulate
 from tests import reference
 from tests.helpers import NATIVE, normal, run, step_errors
 from tests.test_sharding import COLLECTIVE, both_meshes, sharded_run
@@ -80,8 +79,7 @@ def test_auto_takes_it_for_codes_too(use, emulated):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-def test_auto_takes_it_to_update_a_large_v(use, emulated, monkeypatch):
-    monkeypatch.setattr(accumulate, "LARGE_MOMENT", 0)
+def test_auto_takes_it_to_update_v(use, emulated):
     solver, gradients, tx = use(emulated), normal(2, 21, 65), ab.block_moments(None, None, block_size=8)
     update, state = jax.jit(lambda gradient, state: tx.update(gradient, state)[1]), tx.init(gradients[0])
     assert solver.target in update.lower(gradients[0], state).as_text()

@@ -15,6 +15,7 @@ from tests import reference
 from tests.helpers import NATIVE
 
 SIZES = (1, 2, 3, 4, 7, 8, 9, 10, 16, 25, 32, 33, 64, 65, 128)
+RATES = [0.9, 0.1, 1, 0, 0]
 TOLERANCES = {"float32": 1e-3, "float64": 1e-9}
 MEMORY_SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 both_dtypes = pytest.mark.parametrize("dtype", TOLERANCES)
@@ -50,7 +51,7 @@ def problems(sizes, lifted):
             peaks[block] = amsgrad * np.sort(rng.uniform(0, 4e-7 if lifted else 4, len(block)))
             result[block], new_peaks[block] = reference.solve(2 * matrix, direction[block], eps, bounds, peaks[block])
         header = np.array([*shape, size, slots, spectrum, amsgrad, 0], np.int64)
-        arrays = np.concatenate([[2, eps, *bounds], moment.ravel(), direction, *[peaks] * amsgrad])
+        arrays = np.concatenate([[2, eps, *bounds, np.inf, 1], moment.ravel(), direction, *[peaks] * amsgrad])
         # Lifted eigenvalues lie around 30 times the floor, where the resolvents begin to round the floor's corner off.
         tolerance = np.abs(result).max() * (1e-3 if spectrum else 1e-2) if lifted else None
         cases.append((header, arrays, np.concatenate([result, *[new_peaks] * amsgrad]), tolerance))
@@ -77,9 +78,8 @@ def coded_problems(sizes):
             )
             result[block], _ = reference.solve(2 * reference.decode(own, new_codes[block]), direction[block], 0.01)
         header = np.array([*shape, size, slots, 0, 0, codes.itemsize], np.int64)
-        floats = np.concatenate(
-            [[2, 0.01, 0, np.inf], variance, direction, [0.9, 0.1, 2 * slots / levels**2], gradient]
-        )
+        scalars = [2, 0.01, 0, np.inf, np.inf, 1 - 2 * slots / levels**2]
+        floats = np.concatenate([scalars, variance, direction, RATES, gradient])
         cases.append((header, floats, seeds.tobytes() + codes.tobytes(), result, new_codes.ravel()))
     return cases
 
@@ -93,7 +93,7 @@ def additions(sizes, wide):
         gradients, blocks = rng.normal(size=(2, *shape)), reference.runs(shape, size, 1)
         old, new = (reference.packed_sums(own, blocks, 0.9, 0.1).ravel() for own in (gradients[:1], gradients))
         header = np.array([*shape, size, 0, 0, 0, 0], np.int64)
-        cases.append((header, np.concatenate([[0.9, 0.1], old, gradients[1].ravel()]), new, None))
+        cases.append((header, np.concatenate([RATES, old, gradients[1].ravel()]), new, None))
     return cases
 
 

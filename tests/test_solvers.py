@@ -146,12 +146,12 @@ print(f"{{updates[7].mean():.2f}}")
 )
 def test_the_native_boundary_checks_its_buffers(change, message):
     assert ab.solver_in_use() == "native"
-    given = {"scalars": (4,), "moment": (8, 3, 3), "direction": (8, 3), "result": (8, 3), "axis": 0, "size": 4} | change
+    given = {"scalars": (6,), "moment": (8, 3, 3), "direction": (8, 3), "result": (8, 3), "axis": 0, "size": 4} | change
     call = jax.ffi.ffi_call(cpu.TARGET, jax.ShapeDtypeStruct(given["result"], jnp.float32))
     operands = [jnp.ones(given[name]) for name in ("scalars", "moment", "direction")]
     attributes = {name: np.int64(given[name]) for name in ("axis", "size")}
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
-        call(*operands, *given.get("codes", ()), **attributes, spectrum=False, shrinkage=0.0).block_until_ready()
+        call(*operands, *given.get("codes", ()), **attributes, spectrum=False).block_until_ready()
 
 
 def assert_update_refused(operands, results, message):
@@ -164,7 +164,7 @@ def assert_update_refused(operands, results, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"rates": np.ones(3, np.float32)}, "decay and weight"),
+        ({"rates": np.ones(3, np.float32)}, "rates must hold"),
         ({"codes": np.zeros((8, 3, 1), np.int8)}, "enough slots"),
         ({"codes": np.zeros((8, 3, 2), np.int32)}, "int8 or int16"),
         ({"gradient": np.ones((8, 2), np.float32)}, "variance's shape"),
@@ -175,7 +175,7 @@ def assert_update_refused(operands, results, message):
 def test_the_native_boundary_checks_what_it_adds_to(change, message):
     ones, codes = np.ones((8, 3), np.float32), np.zeros((8, 3, 2), np.int8)
     given = {
-        "rates": ones[0, :2],
+        "rates": np.ones(5, np.float32),
         "variance": ones,
         "codes": codes,
         "gradient": ones,
@@ -187,7 +187,7 @@ def test_the_native_boundary_checks_what_it_adds_to(change, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"rates": np.ones(3, np.float32)}, "decay and weight"),
+        ({"rates": np.ones(3, np.float32)}, "rates must hold"),
         ({"moment": np.ones((8, 3, 4), np.float32)}, "number of slots"),
         ({"gradient": np.ones((8, 2), np.float32)}, "moment's shape"),
         ({"gradient": np.ones((8, 3), np.int32)}, "dtype"),
@@ -196,7 +196,7 @@ def test_the_native_boundary_checks_what_it_adds_to(change, message):
 )
 def test_the_native_boundary_checks_the_floats_that_it_adds_to(change, message):
     ones = np.ones((8, 3, 3), np.float32)
-    given = {"rates": ones[0, 0, :2], "moment": ones, "gradient": ones[..., 0]} | change
+    given = {"rates": np.ones(5, np.float32), "moment": ones, "gradient": ones[..., 0]} | change
     assert_update_refused(given.values(), [given["moment"]], message)
 
 

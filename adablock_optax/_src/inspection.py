@@ -20,11 +20,13 @@ from adablock_optax._src.sketch.ada_fd import AdaFDState
 from adablock_optax._src.sketch.directions import escaped_root
 from adablock_optax._src.solvers import diagonal, measures, problem
 from adablock_optax._src.solvers.problem import Operands, Scalars
-from adablock_optax._src.stages import moment_states
+from adablock_optax._src.stages import history, moment_states
 from adablock_optax._src.stages.clip import ClipSpectrumState
 from adablock_optax._src.stages.moment_states import MOMENTS_STATES, MomentsState
 from adablock_optax._src.stages.pending import narrowed
 from adablock_optax._src.stages.precondition import PreconditionState
+from adablock_optax._src.storage.encoding import Coded
+from adablock_optax._src.storage.packing import is_variance
 
 Report = Iterator[tuple[trees.Path, dict[str, jax.Array]]]
 
@@ -78,6 +80,13 @@ def _block_leaf(
     return reports
 
 
+def _magnitudes(moment: jax.Array | Coded) -> jax.Array | Coded:
+    """V with no negative variances, which a new leaf has for its first steps."""
+    if isinstance(moment, Coded):
+        return moment._replace(variance=jnp.abs(moment.variance))
+    return jnp.where(is_variance(moment), jnp.abs(moment), moment)
+
+
 def _block_report(
     state: MomentsState, later: list[optax.OptState], partition: resolve.Partition, eps: Scalar, stacks: Axes | None
 ) -> Report:
@@ -89,10 +98,11 @@ def _block_report(
         if isinstance(stage, ClipSpectrumState):
             bounds = narrowed(bounds, states.unboxed(stage.lower), states.unboxed(stage.upper))
     leaves, moments, _, valid = moment_states.read(state, partition)
-    scalars = Scalars(states.unboxed(state.nu_scale), eps, bounds)  # type: ignore[arg-type]
+    scalars = Scalars(history.scale_of(state), eps, bounds)  # type: ignore[arg-type]
     columns = (jax.tree.leaves(tree) or [None] * len(leaves) for tree in (state.mu, peaks))
     for (path, _, layout), moment, mu, peak in zip(leaves, moments, *columns, strict=True):
         if 0 not in layout.shape:
+            moment = _magnitudes(moment)
             variance = problem.variance_of(moment)
             direction = variance if mu is None else mu.astype(variance.dtype)
             operands = Operands(direction, moment, jax.tree.map(trees.widened, peak))

@@ -80,10 +80,8 @@ int solve_all(const std::string& kernel) {
     const auto direction = read_array<Real>(count), peaks = read_array<Real>(count * head[6]);
     std::vector<char> stored;
     Codes codes{};
-    Real shrinkage = 0;
     if (bytes) {
       const auto rates = read_array<Rates<Real>>(1);
-      shrinkage = read_array<Real>(1)[0];
       const auto gradient = read_array<Real>(count);
       const auto seeds = read_array<uint32_t>(count);
       stored = read_array<char>(count * slots * bytes);
@@ -101,8 +99,7 @@ int solve_all(const std::string& kernel) {
                           head[6] ? new_peaks.data() : nullptr,
                           bytes ? 1 : slots,
                           head[5] ? Method::kSpectrum : Method::kResolvents,
-                          codes,
-                          shrinkage};
+                          codes};
     if (!solve(kernel, p)) return 1;
     write_array(result), write_array(new_peaks), write_array(stored);
   }

@@ -145,8 +145,8 @@ def block_adafom(
             those. By default, a block holds weights that feed one output unit.
         solver: `"native"` is the C++ or CUDA solver. `"portable"` and `"eigh"` are plain JAX, and far slower. `"auto"`
             is native wherever that works, and portable on a TPU. An `ab.Solver` is taken too.
-        mu_dtype: The dtype in which m is stored, by default float32 or wider. bfloat16 can make steps several times too
-            long.
+        mu_dtype: The dtype in which m is stored, by default float32 or wider. With fewer bits, the solve lowers V's
+            correlations a little, so that it does not enlarge m's rounding errors.
 
     Returns:
         An Optax gradient transformation.
@@ -205,8 +205,8 @@ def block_amsgrad(
             is native wherever that works, and portable on a TPU. An `ab.Solver` is taken too.
         nesterov: Whether m̂ looks one step ahead, as in `optax.nadam`.
         bias_correction: Whether m and V are corrected for their start at 0. False gives the paper's Algorithm 1.
-        mu_dtype: The dtype in which m is stored, by default float32 or wider. bfloat16 can make steps several times too
-            long.
+        mu_dtype: The dtype in which m is stored, by default float32 or wider. With fewer bits, the solve lowers V's
+            correlations a little, so that it does not enlarge m's rounding errors.
         nu_bits: 8 or 16 stores V in integers of so many bits. With blocks of 16, that saves 24 or 16 bytes a weight.
             None means 32: V in floats.
 
@@ -266,8 +266,8 @@ def block_adabelief(
             is native wherever that works, and portable on a TPU. An `ab.Solver` is taken too.
         nesterov: Whether m̂ looks one step ahead, as in `optax.nadam`.
         bias_correction: Whether m and V are corrected for their start at 0. False gives the paper's Algorithm 1.
-        mu_dtype: The dtype in which m is stored, by default float32 or wider. bfloat16 can make steps several times too
-            long.
+        mu_dtype: The dtype in which m is stored, by default float32 or wider. With fewer bits, the solve lowers V's
+            correlations a little, so that it does not enlarge m's rounding errors.
         nu_bits: 8 or 16 stores V in integers of so many bits. With blocks of 16, that saves 24 or 16 bytes a weight.
             None means 32: V in floats.
 

@@ -53,8 +53,8 @@ def radablock(
             is native wherever that works, and portable on a TPU. An `ab.Solver` is taken too.
         nesterov: Whether m̂ looks one step ahead, as in `optax.nadam`.
         bias_correction: Whether m and V are corrected for their start at 0. False gives the paper's Algorithm 1.
-        mu_dtype: The dtype in which m is stored, by default float32 or wider. bfloat16 can make steps several times too
-            long.
+        mu_dtype: The dtype in which m is stored, by default float32 or wider. With fewer bits, the solve lowers V's
+            correlations a little, so that it does not enlarge m's rounding errors.
         nu_bits: 8 or 16 stores V in integers of so many bits. With blocks of 16, that saves 24 or 16 bytes a weight.
             None means 32: V in floats.
 
@@ -127,8 +127,8 @@ def radablockw(
             is native wherever that works, and portable on a TPU. An `ab.Solver` is taken too.
         nesterov: Whether m̂ looks one step ahead, as in `optax.nadam`.
         bias_correction: Whether m and V are corrected for their start at 0. False gives the paper's Algorithm 1.
-        mu_dtype: The dtype in which m is stored, by default float32 or wider. bfloat16 can make steps several times too
-            long.
+        mu_dtype: The dtype in which m is stored, by default float32 or wider. With fewer bits, the solve lowers V's
+            correlations a little, so that it does not enlarge m's rounding errors.
         nu_bits: 8 or 16 stores V in integers of so many bits. With blocks of 16, that saves 24 or 16 bytes a weight.
             None means 32: V in floats.
 
@@ -215,8 +215,8 @@ def radablock_clip(
             is native wherever that works, and portable on a TPU. An `ab.Solver` is taken too.
         nesterov: Whether m̂ looks one step ahead, as in `optax.nadam`.
         bias_correction: Whether m and V are corrected for their start at 0. False gives the paper's Algorithm 1.
-        mu_dtype: The dtype in which m is stored, by default float32 or wider. bfloat16 can make steps several times too
-            long.
+        mu_dtype: The dtype in which m is stored, by default float32 or wider. With fewer bits, the solve lowers V's
+            correlations a little, so that it does not enlarge m's rounding errors.
         nu_bits: 8 or 16 stores V in integers of so many bits. With blocks of 16, that saves 24 or 16 bytes a weight.
             None means 32: V in floats.
 

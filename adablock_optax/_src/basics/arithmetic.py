@@ -19,3 +19,10 @@ def hypot(a: ArrayLike, b: ArrayLike) -> jax.Array:
 def nan_unless(valid: jax.Array, value: ArrayLike) -> jax.Array:
     """The value, or NaN. No NaN exists while all is valid, where one would trip `jax.debug_nans`."""
     return jnp.sqrt(jnp.where(valid, 1, -1).astype(jnp.result_type(value, float))) * value
+
+
+def leading_bits(values: jax.Array, fraction: int) -> jax.Array:
+    """The values with only so many bits of their fractions, and no derivative. With 0 bits they are powers of two."""
+    info = jnp.finfo(values.dtype)
+    bits = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(values), f"int{info.bits}")
+    return jax.lax.bitcast_convert_type(bits & -(2 ** (info.nmant - fraction)), values.dtype)

@@ -23,11 +23,9 @@ def opaque(local: Local, equivalent: Local, grain: Sequence[int], name: str, loo
         equivalent: The same in plain JAX.
         grain: What a shard's length must be a multiple of, along each of the leaf's axes.
         name: Tells `local` from every other function that could be given the same arrays.
-        loop: If false, `equivalent` stands in under `vmap` too. A loop copies each member's arrays in and out, which
-            can cost more than `local` saves.
+        loop: If false, `local` has a `vmap` of its own. A loop copies each member's arrays in and out.
     """
-    in_batches = None if loop else standard_promotion(equivalent)
-    return with_derivative_of(equivalent, _batched(standard_promotion(local), grain, name, 0, in_batches))
+    return with_derivative_of(equivalent, _batched(standard_promotion(local), grain, name, 0, loop))
 
 
 def with_derivative_of(equivalent: Local, function: Local) -> Local:
@@ -37,8 +35,8 @@ def with_derivative_of(equivalent: Local, function: Local) -> Local:
     return wrapped
 
 
-def _batched(local: Local, grain: Sequence[int], name: str, members: int, in_batches: Local | None = None) -> Local:
-    """Under `vmap`, each device loops over the members of the batch that it holds, unless `in_batches` takes them.
+def _batched(local: Local, grain: Sequence[int], name: str, members: int, loop: bool = True) -> Local:
+    """Under `vmap`, each device takes the members of the batch that it holds: in a loop, or else all at once.
 
     The batch becomes one more leading axis of the arrays and the scalars, along which a shard can have any length.
     `members` counts the axes that earlier `vmap`s have added in that way.
@@ -56,11 +54,11 @@ def _batched(local: Local, grain: Sequence[int], name: str, members: int, in_bat
         def with_batch(x: jax.Array, has_it: bool) -> jax.Array:
             return x if has_it else jnp.broadcast_to(x, (size, *x.shape))
 
-        def loop(arrays: PyTree, scalars: PyTree) -> PyTree:
+        def in_turn(arrays: PyTree, scalars: PyTree) -> PyTree:
             return jax.lax.map(lambda member: local(*member), (arrays, scalars))
 
         arrays, scalars = jax.tree.map(with_batch, arguments, tuple(is_batched))
-        whole_batch = _batched(loop, [1, *grain], name, members + 1) if in_batches is None else jax.vmap(in_batches)
+        whole_batch = _batched(in_turn if loop else jax.vmap(local), [1, *grain], name, members + 1, loop)
         results = whole_batch(arrays, scalars)
         return results, jax.tree.map(lambda _: True, results)
 

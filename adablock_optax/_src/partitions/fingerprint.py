@@ -87,4 +87,7 @@ class Fingerprint:
         if self.swappable:
             same_request &= found & 15 != self.leaves
         current = (found < 2**24) & (same_blocks | same_request)
-        return (found == 0) | current | (rounded == np.float32(self.version_1))
+        accepted = (found == 0) | current
+        for whole in np.array([self.value, self.version_1], np.float32):
+            accepted |= (rounded == whole) | (rounded == np.float32(whole.astype(jnp.bfloat16)))
+        return accepted

@@ -1,5 +1,6 @@
 """From the `partition` argument and a tree to each leaf's layout."""
 
+import math
 import warnings
 from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
@@ -25,7 +26,11 @@ from adablock_optax._src.partitions.rules import Rule
 Partition: TypeAlias = Rule | Chooser | PyTree | None
 """A rule, a chooser, or a pytree prefix of the parameters that has those as leaves."""
 
-MAX_BLOCK_SIZE = 2**14
+MAX_BLOCK_SIZE = 8192
+"""Every step decomposes each block. At this size one takes gigabytes of workspace, and a CPU a minute or so."""
+LARGE_BLOCK, MOST_BYTES = 256, 2**32
+"""With larger blocks than this, one leaf's V may take no more bytes than this in float32. Smaller ones have no limit,
+since a large model's V is spread over many devices."""
 
 
 class Leaf(NamedTuple):
@@ -80,8 +85,6 @@ def _resolve_leaf(choices: dict[Path, Rule | Chooser], path: Path, shape: tuple[
     rule = rule_for(_choice_at(choices, path), path, shape)
     try:
         layout = rule.layout(shape)
-        if layout.size > MAX_BLOCK_SIZE:
-            raise ValueError(f"a block size of {layout.size} is above the limit of {MAX_BLOCK_SIZE}")
     except ValueError as error:
         raise ValueError(f"{rule} does not suit leaf '{name_of(path)}' of shape {shape}: {error}.") from None
     return Leaf(path, rule, layout)
@@ -94,6 +97,19 @@ def resolve(partition: Partition, tree: PyTree, *, extra_axes: int = 0) -> list[
         _resolve_leaf(choices, path_of(keys), shape_of(leaf)[: -extra_axes or None])
         for keys, leaf in jax.tree.leaves_with_path(tree)
     ]
+
+
+def check_size(leaf: Leaf) -> None:
+    """Refuses blocks so large that they would only end in an error about memory."""
+    path, rule, layout = leaf
+    size_in_bytes = 4 * math.prod(layout.shape) * layout.slots
+    if layout.size > MAX_BLOCK_SIZE or (layout.size > LARGE_BLOCK and size_in_bytes > MOST_BYTES):
+        raise ValueError(
+            f"{rule} gives leaf '{name_of(path)}' of shape {layout.shape} blocks of {layout.size:,} weights, and a "
+            f"second moment of {size_in_bytes:,} bytes ({size_in_bytes / 1e9:.1f} GB). The limit is blocks of "
+            f"{MAX_BLOCK_SIZE:,}, and {MOST_BYTES / 1e9:.1f} GB a leaf with blocks of over {LARGE_BLOCK}. Choose "
+            "smaller blocks, such as block_size=32. For correlations across a whole leaf, use ab.ada_fd."
+        )
 
 
 def resolve_and_review(partition: Partition, params: PyTree) -> list[Leaf]:

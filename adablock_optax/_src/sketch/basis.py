@@ -45,14 +45,15 @@ def svd(sketch: jax.Array, gradient: jax.Array) -> Svd:
     # orthogonal, so their Gram matrix loses no accuracy, and it takes out whatever drift earlier steps have left.
     gram = inner(columns, columns)
     gradient_length = jnp.sqrt(gram[-1, -1])
-    along = with_last(ratio(gram[-1], jnp.diag(gram)), 0)
+    shortest = jnp.maximum(info.eps**2, least / unit)  # Shorter columns are dropped, and so take nothing from g.
+    along = with_last(ratio(gram[-1], jnp.where(jnp.sqrt(jnp.diag(gram)) > shortest, jnp.diag(gram), 0)), 0)
     residual = combine(columns, with_last(-along, 1))
     columns = with_last(columns, residual)
     across = inner(columns, residual)
     gram = with_last(with_last(gram, across).T, across)
 
     # 3. Write B as C `weights`, where C has those columns at length 1.
-    per_length = _inverse_lengths(gram, gradient_length, shortest=jnp.maximum(info.eps**2, least / unit))
+    per_length = _inverse_lengths(gram, gradient_length, shortest)
     cosines = jnp.where(identity > 0, 1, gram * per_length * per_length[:, None])
     weights = ratio(1, per_length)[:, None] * with_last(identity, with_last(along, 1))
 

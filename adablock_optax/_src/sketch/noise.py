@@ -1,4 +1,4 @@
-"""How small an eigenvalue of H can be before it blows up rounding noise.
+"""How large a gradient can be, and how small an eigenvalue of H, before rounding noise sets the step.
 
 Rounding leaves a little of each gradient in directions where it has nothing, and a tiny eigenvalue would turn that
 into a long step. So eigenvalues are raised to a thousandth (in float32) of the largest singular value. But after a
@@ -12,6 +12,19 @@ import jax.numpy as jnp
 from adablock_optax._src.basics.arithmetic import ratio
 from adablock_optax._src.sketch.columns import combine, inner
 from adablock_optax._src.solvers.problem import floor
+
+
+def tamed(gradient: jax.Array, sketch: jax.Array, delta: jax.Array) -> jax.Array:
+    """The gradient, scaled down if it would overflow or leave the whole sketch under its own rounding errors.
+
+    That takes some 2e10 times the sketch's largest entry in float32. Such a spike's step has length 1 at any scale,
+    and later steps along it are nothing either way.
+    """
+    info = jnp.finfo(gradient.dtype)
+    ceiling, headroom = float(info.max) ** 0.5, float(info.eps) ** -1.5
+    largest, usual = jax.lax.stop_gradient((jnp.abs(gradient).max(), jnp.abs(sketch[..., 0]).max()))
+    limit = headroom * jnp.minimum(jnp.where(usual > 0, jnp.maximum(usual, delta), ceiling), ceiling / headroom)
+    return jnp.where(largest > limit, gradient / jnp.maximum(largest / limit, 1), gradient)
 
 
 def least_eigenvalue(
@@ -30,7 +43,8 @@ def least_eigenvalue(
     cautious = noise * singular_values[0]
 
     basis, spectrum, gradient, slope = jax.lax.stop_gradient((basis, singular_values, gradient, slope))
-    direction = ratio(gradient, _length(gradient))
+    length = _length(gradient)
+    direction = ratio(gradient, length)
     along = inner(basis, direction)
 
     def least_that_is_reached() -> jax.Array:
@@ -41,7 +55,9 @@ def least_eigenvalue(
     in_doubt = (eigenvalues[-1] < cautious) & (jnp.square(along[:-1]).sum() > 0.99)
     reached = jax.lax.cond(in_doubt, least_that_is_reached, lambda: eigenvalues[-1] * noise)
     last_bits = floor(slope.dtype) * _length(slope)
-    return jnp.minimum(cautious, jnp.maximum(reached, last_bits))
+    # A gradient too short to enter the sketch would otherwise be divided by `delta` alone.
+    left_out = jnp.where(length < jnp.finfo(length.dtype).eps ** 2 * spectrum[0], length, 0)
+    return jnp.minimum(cautious, jnp.maximum(reached, jnp.maximum(last_bits, left_out)))
 
 
 def _length(vector: jax.Array) -> jax.Array:

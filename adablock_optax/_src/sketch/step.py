@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from adablock_optax._src.basics import trees
 from adablock_optax._src.basics.checks import Scalar
 from adablock_optax._src.execution import explicit_axes
-from adablock_optax._src.sketch import directions, prox
+from adablock_optax._src.sketch import directions, noise, prox
 
 UpdateRule = Literal["scale", "mirror descent", "dual averaging"]
 
@@ -54,8 +54,11 @@ class Step:
         # Results are sharded as the gradient is. Adding zeros shards that wherever the state is, too.
         gradient = inputs.gradient.astype(dtype) + jnp.zeros_like(inputs.kept.sketch[..., 0], dtype)
         inputs, numbers = jax.tree.map(lambda x: jnp.asarray(x, dtype), (inputs._replace(gradient=gradient), numbers))
-        step = self._dual_averaging if self.rule == "dual averaging" else self._descent
-        return explicit_axes.left_to_compiler(step, inputs, numbers)
+        return explicit_axes.left_to_compiler(self._step, inputs, numbers)
+
+    def _step(self, inputs: Inputs, numbers: Numbers) -> tuple[jax.Array, Kept]:
+        inputs = inputs._replace(gradient=noise.tamed(inputs.gradient, inputs.kept.sketch, jnp.asarray(numbers.delta)))
+        return (self._dual_averaging if self.rule == "dual averaging" else self._descent)(inputs, numbers)
 
     def _descent(self, inputs: Inputs, numbers: Numbers) -> tuple[jax.Array, Kept]:
         """Steps from the parameters, along this gradient."""

@@ -21,7 +21,7 @@ class DiagonalSolver(Solver):
 
 def solve(operands: Operands, scalars: Scalars) -> Solution:
     """Preconditions by V's diagonal alone."""
-    variance = variance_of(operands.moment) * scalars.scale
+    variance = jnp.abs(variance_of(operands.moment)) * scalars.scale  # It is negative while a new leaf is measured.
     unseen = variance == 0
     peaks = None
     if operands.peaks is not None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from adablock_optax._src.basics import checks, trees
 from adablock_optax._src.execution import jobs
-from adablock_optax._src.solvers import conversion, platforms
+from adablock_optax._src.solvers import custom, platforms
 from adablock_optax._src.solvers.diagonal import DiagonalSolver
 from adablock_optax._src.solvers.eigh import EighSolver
 from adablock_optax._src.solvers.interface import CodeSolver, Solver
@@ -65,9 +65,9 @@ class Choice:
             return DiagonalSolver().solve(operands, scalars, size, axis, "other")
 
         def branch(solver: Solver, platform: str, operands: Operands, scalars: Scalars) -> Solution:
-            if isinstance(operands.moment, Coded) and not isinstance(solver, CodeSolver):
-                operands = operands._replace(moment=conversion.decoded(operands.moment, (), size, axis))
-            return solver.solve(operands, scalars, size, axis, platform)
+            if isinstance(solver, CodeSolver):
+                return solver.solve(operands, scalars, size, axis, platform)
+            return custom.solve(solver, operands, scalars, size, axis, platform)
 
         return self._on_any_platform(branch, operands, scalars)
 
@@ -84,7 +84,7 @@ class Choice:
         """The kernel that adds a gradient to V's codes."""
         if size == 1:
             vector, (variance, codes), _ = sample
-            return Coded(rates.decay * variance + rates.weight * vector * vector, codes)
+            return Coded(products.added_to_variances(variance, vector, rates), codes)
 
         def branch(solver: Solver, platform: str, sample: Sample, rates: Rates) -> Coded:
             able = solver if isinstance(solver, CodeSolver) else EighSolver()

@@ -44,7 +44,7 @@ class Solver(abc.ABC):
 
 
 class CodeSolver(Solver):
-    """A solver that also takes V in codes, and adds gradients to it. Any other is given V decoded."""
+    """A built-in solver, which guards its own steps, takes V in codes, and adds gradients to them."""
 
     def obstacle_to_codes(self, size: int) -> str | None:
         """Like `obstacle`, for what only codes need."""

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from adablock_optax._src.execution.deferred import deferred
 from adablock_optax._src.execution.opaque import with_derivative_of
-from adablock_optax._src.solvers import chunks, eigh, resolvents, spectral
+from adablock_optax._src.solvers import chunks, eigh, guard, resolvents, spectral
 from adablock_optax._src.solvers.interface import CodeSolver
 from adablock_optax._src.solvers.problem import Operands, Scalars, Solution, variance_of
 from adablock_optax._src.storage import encoding
@@ -70,4 +70,4 @@ def _solve(operands: Operands, scalars: Scalars) -> Solution:
     # Blocks go last, where they fill a TPU's lanes: V is `[size, size, ..., blocks]`, and m `[size, ..., blocks]`.
     matrix, direction = jnp.moveaxis(matrix, (-2, -1), (0, 1)), jnp.moveaxis(direction / unit, -1, 0)
     result = resolvents.solve(matrix, direction, scalars.eps / unit[..., 0])
-    return jnp.where(unseen, 0, jnp.moveaxis(result, 0, -1)), None
+    return guard.guarded((jnp.where(unseen, 0, jnp.moveaxis(result, 0, -1)), None), operands, scalars)

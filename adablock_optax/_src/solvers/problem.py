@@ -29,15 +29,23 @@ class Scalars(NamedTuple):
         scale: V̂ = scale * V.
         eps: Added to the root of each eigenvalue.
         bounds: The least and greatest eigenvalue that `(sqrt(V̂) + eps I)⁻¹` may have.
+        reach: A block's result is cut back to this length, or to that of Adam's if that is longer.
+        shrinkage: The share by which V's correlations are lowered. Only the built-in solvers are given one.
     """
 
     scale: jax.Array
     eps: jax.Array
     bounds: tuple[jax.Array, jax.Array] | None = None
+    reach: jax.Array | None = None
+    shrinkage: jax.Array | None = None
 
 
 Solution = tuple[jax.Array, jax.Array | None]
 """The preconditioned direction, and the new peaks."""
+
+
+MOST_NOISE = 2**-9
+"""Rounding to bfloat16 cannot take an eigenvalue further below 0 than this share of the trace. An edit of V can."""
 
 
 def variance_of(moment: jax.Array | Coded) -> jax.Array:
@@ -58,6 +66,11 @@ def ordinary_drift(dtype: jnp.dtype) -> float:
 def least_trace(dtype: jnp.dtype) -> float:
     """A smaller trace counts as this, so that the floor stays above what V loses to underflow."""
     return 1024 * float(jnp.finfo(dtype).tiny) / floor(dtype)
+
+
+def largest_trace(dtype: jnp.dtype) -> float:
+    """A block of V̂ with a larger trace has no solution, since the trace's inverse would underflow."""
+    return 1 / float(jnp.finfo(dtype).tiny)
 
 
 def inverse_root(root: jax.Array, scalars: Scalars) -> jax.Array:

@@ -10,6 +10,7 @@ V is first reduced to a tridiagonal T, so that each term is one tridiagonal solv
 import jax
 import jax.numpy as jnp
 
+from adablock_optax._src.basics.arithmetic import nan_unless
 from adablock_optax._src.solvers import householder, problem, quadrature
 from adablock_optax._src.solvers.householder import Tridiagonal
 
@@ -18,7 +19,7 @@ POLE_MARGIN = 0.3
 FIRST_SHIFT, SHIFT_GROWTH = 0.25, 1.25
 """The search for a shift starts at this share of the first node, and grows by this factor."""
 MOST_SHIFTS = 200
-"""So many take the shift from float64's floor to beyond the whole trace."""
+"""So many take the shift from float64's floor to beyond `problem.MOST_NOISE`."""
 
 
 def solve(matrix: jax.Array, vector: jax.Array, eps: jax.Array) -> jax.Array:
@@ -81,6 +82,7 @@ def _is_indefinite(reduced: Tridiagonal, shift: jax.Array) -> jax.Array:
 def _drift(reduced: Tridiagonal, pole: float) -> jax.Array:
     """A shift that keeps the eigenvalues that rounding has made negative clear of the first pole. It is 0 as a rule.
 
+    It is NaN if one is too far below 0 to be noise.
     The native solvers step the shift up until it is enough. Here it is found by bisection among the same values, in a
     fixed number of turns: a loop that ends when every block is done would make the devices of a mesh communicate.
     """
@@ -96,4 +98,4 @@ def _drift(reduced: Tridiagonal, pole: float) -> jax.Array:
     leaps = jnp.array([2**power for power in reversed(range(MOST_SHIFTS.bit_length()))], dtype)
     shift = shift_after(jax.lax.scan(try_leap, jnp.zeros_like(reduced.diagonal[0]), leaps)[0])
     # Beyond ordinary drift V is noisy, and no eigenvalue is taken to be smaller than the noise.
-    return shift + jnp.maximum(shift - problem.ordinary_drift(dtype), 0)
+    return nan_unless(shift < problem.MOST_NOISE, shift + jnp.maximum(shift - problem.ordinary_drift(dtype), 0))

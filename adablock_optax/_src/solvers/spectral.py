@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from adablock_optax._src.basics.arithmetic import nan_unless
 from adablock_optax._src.basics.scopes import standard_promotion
 from adablock_optax._src.execution.derivatives import first_order_only
-from adablock_optax._src.solvers import lifting, problem
+from adablock_optax._src.solvers import guard, lifting, problem
 from adablock_optax._src.solvers.problem import Operands, Scalars, Solution
 from adablock_optax._src.storage import encoding, packing
 
@@ -25,7 +25,7 @@ class Context(NamedTuple):
     """What turns a normalized matrix's eigenvalues into the preconditioner's. Arrays end in 1 or the block size.
 
     Attributes:
-        unit: The root of V̂'s trace, or NaN if V is not finite. It is constant under differentiation.
+        unit: The root of V̂'s trace, which has no derivative. It is NaN if V has overflowed or is a new leaf's.
         floor: The least eigenvalue of the matrix that counts.
         lifts: The factors of `lifting`. With peaks they are in the eigenvalues' order.
     """
@@ -41,7 +41,7 @@ class Normalized(NamedTuple):
     """A batch of blocks, lifted and scaled to a trace of about 1.
 
     Attributes:
-        matrix: V̂ / unit², or zeros if V is not finite.
+        matrix: V̂ / unit², or zeros where that unit is NaN.
         direction: m, lifted.
         unseen: The coordinates whose variance is 0.
     """
@@ -56,12 +56,16 @@ def normalize(operands: Operands, scalars: Scalars) -> Normalized:
     """Unpacks, lifts and scales blocks shaped `[..., size]`."""
     moment, variance = operands.moment, problem.variance_of(operands.moment)
     matrix = encoding.decode(moment) if isinstance(moment, encoding.Coded) else packing.unpack(moment)
+    if scalars.shrinkage is not None:
+        matrix *= jnp.where(jnp.eye(variance.shape[-1], dtype=bool), 1, 1 - scalars.shrinkage)
     unseen = variance * scalars.scale == 0
     trace = jnp.maximum(variance.sum(-1, keepdims=True), problem.least_trace(variance.dtype))
     constant = jax.lax.stop_gradient(trace)
     lifts = lifting.factors(variance, trace, scalars)
     matrix = lifting.lift(matrix, lifts, scalars.eps / jnp.sqrt(scalars.scale)) / constant[..., None]
-    finite = jnp.isfinite(matrix).all((-2, -1))[..., None] & jnp.isfinite(trace)
+    in_range = trace * jnp.maximum(scalars.scale, 1) < problem.largest_trace(variance.dtype)
+    in_range &= (variance >= 0).all(-1, keepdims=True)
+    finite = jnp.isfinite(matrix).all((-2, -1))[..., None] & in_range
     context = Context(
         unit=nan_unless(finite, jnp.sqrt(constant)) * jnp.sqrt(scalars.scale),
         floor=problem.floor(variance.dtype) * (trace / constant),
@@ -78,13 +82,18 @@ def solve(eigh: Eigh, operands: Operands, scalars: Scalars) -> Solution:
     """Solves blocks shaped `[..., size]`."""
     matrix, direction, unseen, context = normalize(operands, scalars)
     result, peaks = _matrix_function(eigh, matrix, direction, context)
-    return jnp.where(unseen, 0, result), peaks
+    return guard.guarded((jnp.where(unseen, 0, result), peaks), operands, scalars)
 
 
 def above_noise(values: jax.Array) -> jax.Array:
     """Ascending eigenvalues, shifted so that none is smaller than the noise that a negative one reveals."""
     noise = jnp.maximum(-values[..., :1] - problem.ordinary_drift(values.dtype), 0)
     return values + 2 * noise
+
+
+def _unless_edited(values: jax.Array, result: jax.Array) -> jax.Array:
+    """The result, or NaN if the least of the ascending eigenvalues is too far below 0 to be noise."""
+    return nan_unless(values[..., :1] > -problem.MOST_NOISE, result)
 
 
 def preconditioner_spectrum(values: jax.Array, context: Context) -> Solution:
@@ -106,7 +115,7 @@ def preconditioner_spectrum(values: jax.Array, context: Context) -> Solution:
 def _matrix_function(eigh: Eigh, matrix: jax.Array, direction: jax.Array, context: Context) -> Solution:
     values, vectors = eigh(matrix)
     gains, peaks = preconditioner_spectrum(above_noise(values), context)
-    return _from_basis(vectors, gains * _to_basis(vectors, direction)), peaks
+    return _unless_edited(values, _from_basis(vectors, gains * _to_basis(vectors, direction))), peaks
 
 
 @_matrix_function.defjvp
@@ -116,8 +125,8 @@ def _matrix_function_jvp(
 ) -> tuple[Solution, Solution]:
     """The derivative by divided differences. `eigh`'s own is NaN at repeated eigenvalues."""
     (matrix, direction, context), (d_matrix, d_direction, d_context) = primals, tangents
-    values, vectors = eigh(first_order_only(matrix))
-    values = above_noise(values)
+    noisy_values, vectors = eigh(first_order_only(matrix))
+    values = above_noise(noisy_values)
     rotated = _einsum("...ki,...kl,...lj->...ij", vectors, d_matrix, vectors)
     identity = jnp.eye(values.shape[-1], dtype=bool)
     d_values = jnp.where(identity, rotated, 0).sum(-1)
@@ -134,7 +143,8 @@ def _matrix_function_jvp(
     along = _to_basis(vectors, direction)
     turning = _einsum("...ij,...j->...i", jnp.where(identity, 0, differences) * rotated, along)
     d_along = d_gains * along + gains * _to_basis(vectors, d_direction) + turning
-    return (_from_basis(vectors, gains * along), peaks), (_from_basis(vectors, d_along), d_peaks)
+    result = _unless_edited(noisy_values, _from_basis(vectors, gains * along))
+    return (result, peaks), (_from_basis(vectors, d_along), d_peaks)
 
 
 def _to_basis(vectors: jax.Array, x: jax.Array) -> jax.Array:

@@ -14,9 +14,6 @@ from adablock_optax._src.solvers import dispatch
 from adablock_optax._src.storage import encoding, products
 from adablock_optax._src.storage.encoding import Coded, Rates, Sample
 
-LARGE_MOMENT, LARGE_BLOCK = 2**19, 32
-"""A native update repays its call on so many floats of V, or on blocks of this size, where XLA's loop slows down."""
-
 
 def job(
     leaf: Leaf,
@@ -34,14 +31,13 @@ def job(
 
     # Plain JAX updates V wherever it lies, so a native kernel is of use only if V need not be moved for it.
     devices = max(sharding.known_devices(vector), sharding.known_devices(moment))
-    is_large = moment.size >= LARGE_MOMENT or layout.size >= LARGE_BLOCK
-    if is_large and layout.lies_in_order(devices):
+    if layout.lies_in_order(devices):
         return jobs.Job(_InFloats(layout, dispatch.choose_quietly(solver, needs)), arrays, scalars, most_in_a_loop=1)
     return jobs.Job(_InFloats(layout), arrays, scalars, most_in_a_loop=1)
 
 
 def _in_dtype(rates: Rates, dtype: jax.typing.DTypeLike) -> Rates:
-    return Rates(*(jnp.asarray(rate, dtype) for rate in rates))
+    return jax.tree.map(lambda rate: jnp.asarray(rate, dtype), rates)
 
 
 def _split_like_state(vector: jax.Array, stored: jax.Array) -> jax.Array:
@@ -60,7 +56,7 @@ class _InFloats:
         (vector, moment), (rates, _) = arrays, scalars
         rates = _in_dtype(rates, moment.dtype)
         if self.choice is None:
-            return products.added(moment, vector, self.layout.partners(vector), rates)
+            return products.added(moment, vector, rates, self.layout.size, self.layout.partners)
         return self.layout.apply(self.choice.accumulate_floats, (_split_like_state(vector, moment), moment), rates)
 
 

@@ -5,9 +5,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from adablock_optax._src.basics.checks import Scalar
+
+BUILT_UP_ERROR = 0.15
+"""A rounded m can be off by about this many of its machine epsilons, over 1 - b1, in no particular direction."""
 
 
 def bias_correction(rate: Scalar | None, count: jax.Array, wanted: bool) -> jax.Array:
@@ -56,14 +60,32 @@ class FirstMoment:
         """The bias correction that is left until after the solve. Nesterov's direction has its own built in."""
         return self.now if self.ahead is None else 1.0
 
-    def move(self, mu: jax.Array | None, gradient: jax.Array) -> Moved:
-        """Adds a gradient to m. The arithmetic is in the gradient's dtype."""
+    def weights(self) -> tuple[Scalar, Scalar, Scalar]:
+        """The direction's weights on the newest gradient and on the one before, and the ratio of each later two."""
+        b1 = 0.0 if self.b1 is None else self.b1
+        if self.ahead is None:
+            return 1 - b1, (1 - b1) * b1, b1
+        return (1 - b1) * (b1 * self.ahead + self.now), (1 - b1) * b1**2 * self.ahead, b1
+
+    def shrinkage(self, mu: jax.Array | None, dtype: np.dtype, size: int) -> Scalar | None:
+        """The share by which to lower V's correlations, if m is stored in fewer bits than V's `dtype` has.
+
+        m's rounding errors lie in all directions, and the solve enlarges most those that the gradients have hardly
+        taken. This gives every direction about as much variance as the errors have, once they have built up.
+        """
+        if self.b1 is None or mu is None or mu.dtype.itemsize >= dtype.itemsize:
+            return None
+        noise = size * (BUILT_UP_ERROR * float(jnp.finfo(mu.dtype).eps) / (1 - self.b1)) ** 2
+        return noise / (1 + noise)
+
+    def move(self, mu: jax.Array | None, gradient: jax.Array, rescaling: Scalar) -> Moved:
+        """Multiplies m by `rescaling`, and adds a gradient to it. The arithmetic is in the gradient's dtype."""
         b1, dtype = self.b1, gradient.dtype
         if b1 is None:
             return Moved(None, gradient, gradient)
         if mu is None:
             raise ValueError("`b1` is given, but the state was made with `b1=None` and has no first moment.")
-        average = ((1 - b1) * gradient + b1 * mu.astype(dtype)).astype(dtype)
+        average = ((1 - b1) * gradient + jnp.asarray(b1 * rescaling, dtype) * mu.astype(dtype)).astype(dtype)
         if self.ahead is None:
             direction = average
         else:

@@ -11,6 +11,7 @@ from adablock_optax._src.partitions import resolve
 from adablock_optax._src.partitions.fingerprint import Fingerprint
 from adablock_optax._src.storage import encoding
 from adablock_optax._src.storage.encoding import Coded
+from adablock_optax._src.storage.packing import is_variance
 
 
 class BlockMomentsState(NamedTuple):
@@ -20,7 +21,8 @@ class BlockMomentsState(NamedTuple):
         count: Steps so far.
         mu: The first moment, like the parameters. None without momentum.
         nu: The second moment V, each leaf shaped `param.shape + (block_size // 2 + 1,)`.
-        nu_scale: The last step's bias correction: V̂ = `nu_scale * nu`.
+        nu_scale: The last step's bias correction: V̂ = `nu_scale * nu`. Between `from_adam` or `migrate` and the next
+            step it can be negative, and is then minus the count with which to go on.
         fingerprint: Identifies the partition that `nu` was built with. 0 matches any.
     """
 
@@ -39,7 +41,7 @@ class CodedMomentsState(NamedTuple):
         mu: The first moment, like the parameters. None without momentum.
         nu: V's diagonal, like the parameters. It is Adam's second moment.
         codes: The rest of V, in int8 or int16, each leaf shaped `param.shape + (max(1, block_size // 2),)`.
-        nu_scale: The last step's bias correction of V.
+        nu_scale: As in `BlockMomentsState`.
         fingerprint: Identifies the partition and `nu_bits` that the codes were built with. 0 matches any.
     """
 
@@ -124,6 +126,13 @@ def with_moments(state: MomentsState, moments: list[jax.Array | Coded]) -> Momen
     nu = jax.tree.unflatten(structure, [variance for variance, _ in moments])
     codes = jax.tree.unflatten(jax.tree.structure(state.codes), [codes for _, codes in moments])
     return state._replace(nu=nu, codes=codes)
+
+
+def rescaled(moment: jax.Array | Coded, factor: checks.Scalar, same_blocks: jax.Array | bool) -> jax.Array | Coded:
+    """V times the factor. If it was made with other blocks, only its diagonal is kept."""
+    if isinstance(moment, Coded):
+        return Coded((factor * moment.variance).astype(moment.variance.dtype), jnp.where(same_blocks, moment.codes, 0))
+    return jnp.where(same_blocks | is_variance(moment), factor * moment, 0).astype(moment.dtype)
 
 
 def _as_codes(codes: jax.Array, bits: int) -> jax.Array:

@@ -5,14 +5,14 @@ diagonal `[64, 10]` and the codes `[64, 10, 8]`. The update that this stage retu
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from adablock_optax._src.basics import checks, states, trees
-from adablock_optax._src.basics.arithmetic import nan_unless
+from adablock_optax._src.basics import checks, trees
 from adablock_optax._src.basics.checks import Scalar
 from adablock_optax._src.basics.scopes import named_stage
 from adablock_optax._src.execution import jobs
@@ -20,11 +20,13 @@ from adablock_optax._src.partitions import resolve
 from adablock_optax._src.partitions.fingerprint import Fingerprint
 from adablock_optax._src.solvers import dispatch
 from adablock_optax._src.solvers.dispatch import SolverName
-from adablock_optax._src.stages import accumulate, first_moment, moment_states
+from adablock_optax._src.solvers.problem import variance_of
+from adablock_optax._src.stages import accumulate, first_moment, moment_states, reach
 from adablock_optax._src.stages.first_moment import FirstMoment
+from adablock_optax._src.stages.history import History
 from adablock_optax._src.stages.moment_states import BlockMomentsState, CodedMomentsState, MomentsState
 from adablock_optax._src.stages.pending import Pending
-from adablock_optax._src.storage import encoding
+from adablock_optax._src.storage import encoding, newcomers, products
 
 
 def block_moments(
@@ -55,9 +57,8 @@ def block_moments(
         nesterov: Whether to look ahead as `optax.nadam` does.
         bias_correction: Whether to divide each average by `1 - decay**t`.
         belief: Whether V tracks g - m in place of g, as in AdaBelief.
-        mu_dtype: The dtype in which m is stored, by default float32 or wider. bfloat16 can make steps several
-            times too long: its rounding errors point in directions that V has never seen, where the solve enlarges
-            them most.
+        mu_dtype: The dtype in which m is stored, by default float32 or wider. With fewer bits, the solve
+            lowers V's correlations a little, so that it does not enlarge m's rounding errors.
         nu_bits: 8 or 16 keeps V's correlations in integers of so many bits. With blocks of 16, the state is then 16
             or 24 bytes a weight in place of 40. Such a step has no derivative. None means 32: V in floats.
         solver: What updates V. Give it the same as `precondition`.
@@ -107,6 +108,8 @@ class _BlockMoments:
 
     def init(self, params: optax.Params) -> MomentsState:
         leaves = resolve.resolve_and_review(self.partition, params)
+        for leaf in leaves:
+            resolve.check_size(leaf)
         self.warn(resolve.doubtful_guesses(self.partition, leaves))
         count, scale = jnp.zeros((), jnp.int32), jnp.ones((), jnp.float32)
         fingerprint = jnp.asarray(Fingerprint.of(self.partition, leaves, self.bits).value)
@@ -123,7 +126,7 @@ class _BlockMoments:
     def update(
         self, updates: optax.Updates, state: MomentsState, params: optax.Params | None
     ) -> tuple[optax.Updates, MomentsState]:
-        # Flatten everything into lists with one entry a leaf. A leaf whose gradient is None is left as it is.
+        # Flatten everything into lists with one entry a leaf.
         leaves, moments, fingerprint, valid = moment_states.read(state, self.partition, self.bits)
         structure = jax.tree.structure(state.nu)
         mus = self._stored_mus(state)
@@ -134,35 +137,54 @@ class _BlockMoments:
         }
 
         # Move each m, and then add each leaf's outer product to its V.
-        count = jnp.asarray(optax.safe_increment(state.count))
+        history = History.of(state)
+        count = jnp.asarray(optax.safe_increment(history.wanted))
+        mu_factor, nu_factor = (history.factor(rate, self.bias_correction) for rate in (self.b1, self.b2))
         rule = FirstMoment.at(count, self.b1, self.bias_correction, self.nesterov, self.belief)
-        rates = encoding.Rates(1.0, 1.0) if self.b2 is None else encoding.Rates(self.b2, 1 - self.b2)
+        rates = self._rates(count, nu_factor, valid)
         directions, additions = {}, {}
         for index, gradient in gradients.items():
-            dtype = jax.tree.leaves(moments[index])[0].dtype
-            mus[index], directions[index], sample = rule.move(mus[index], gradient.astype(dtype))
+            dtype = variance_of(moments[index]).dtype
+            mus[index], directions[index], sample = rule.move(mus[index], gradient.astype(dtype), mu_factor)
             additions[index] = accumulate.job(leaves[index], sample, moments[index], (rates, count), self.solver)
         for index, moment in jobs.run_all(additions).items():
             moments[index] = moment
 
-        # Hand m and V on to the solve. Under jit, a state from another partition cannot raise, so it gives NaN.
-        gain = nan_unless(valid, rule.gain)
+        # A leaf with no gradient only keeps up with the count and the fingerprint, which all leaves share.
+        for index in set(range(len(leaves))) - set(gradients):
+            mus[index] = jax.tree.map(lambda mu: (mu_factor * mu).astype(mu.dtype), mus[index])
+            moments[index] = moment_states.rescaled(moments[index], nu_factor, valid)
+
+        # Hand m and V on to the solve.
         scale = first_moment.bias_correction(self.b2, count, self.bias_correction)
+        reach_of = functools.cache(lambda size: reach.reach(size, count, rule, self.b2, scale))
         pending: list[Pending | None] = [None] * len(leaves)
         for index, gradient in gradients.items():
+            layout, direction = leaves[index].layout, directions[index]
             pending[index] = Pending(
-                directions[index], gain, moments[index], scale, leaves[index].layout, gradient.dtype
+                direction,
+                jnp.asarray(rule.gain),
+                moments[index],
+                scale,
+                layout,
+                gradient.dtype,
+                reach=reach_of(layout.size) if layout.size > 1 else None,
+                shrinkage=rule.shrinkage(mus[index], direction.dtype, layout.size),
+                same_blocks=valid,
             )
 
-        # Store the new state. One that is from another partition keeps its fingerprint, and so stays refused.
-        old_fingerprint = jnp.asarray(states.unboxed(state.fingerprint), jnp.uint32)
         state = moment_states.with_moments(state, moments)._replace(
             count=count,
             mu=None if self.b1 is None else jax.tree.unflatten(structure, mus),
             nu_scale=scale.astype(jnp.float32),
-            fingerprint=jnp.where(valid, fingerprint.value, old_fingerprint),
+            fingerprint=jnp.full_like(valid, fingerprint.value, jnp.uint32),
         )
         return jax.tree.unflatten(structure, pending), state
+
+    def _rates(self, count: jax.Array, rescaling: Scalar, same_blocks: jax.Array) -> encoding.Rates:
+        decay, weight = reach.decay_and_weight(self.b2)
+        dither = products.dither(count) if self.b2 is None else None
+        return encoding.Rates(decay * rescaling, weight, same_blocks, dither, newcomers.signed_weight(count, self.b2))
 
     def _stored_mus(self, state: MomentsState) -> list[jax.Array | None]:
         """Each leaf's m. If a checkpoint left the whole state in 16 bits, m is widened again, as V is."""

@@ -43,6 +43,10 @@ class Pending:
         update_dtype: The gradient's dtype, which the update will have.
         bounds: The least and the greatest eigenvalue that the preconditioner may have, or None.
         selected: A boolean scalar. Where it is false, the leaf gets Adam's update in this step. None counts as true.
+        reach: A scalar. A block's solution is cut back to this length, or to that of Adam's if that is longer.
+        shrinkage: A scalar. The solve lowers V's correlations by this share.
+        same_blocks: A boolean scalar. Where it is false, the state was made with other blocks, and whatever a later
+            stage has kept about them is void. None counts as true.
 
     Examples:
         >>> moments, gradient = ab.block_moments(partition=ab.Full()), jnp.array([3.0, 4.0])
@@ -60,6 +64,9 @@ class Pending:
     update_dtype: np.dtype
     bounds: Bounds | None = None
     selected: jax.Array | None = None
+    reach: jax.Array | None = None
+    shrinkage: Scalar | None = None
+    same_blocks: jax.Array | None = None
 
     def clipped(self, lower: Scalar, upper: Scalar) -> "Pending":
         """The same update, with the preconditioner's eigenvalues clipped to these bounds after any earlier ones."""

@@ -89,8 +89,10 @@ def precondition(
             eigenvalues=amsgrad or pending.bounds is not None,
         )
         choice = dispatch.choose(solver, needs, pending.direction.size, name)
+        if peaks is not None and pending.same_blocks is not None:
+            peaks = jnp.where(pending.same_blocks, peaks, 0)
         operands = Operands(pending.direction, pending.moment, jax.tree.map(trees.widened, peaks))
-        scalars = Scalars(pending.scale, eps, pending.bounds)  # type: ignore[arg-type]
+        scalars = Scalars(pending.scale, eps, pending.bounds, pending.reach, pending.shrinkage)  # type: ignore[arg-type]
         return jobs.Job(_Solve(layout, choice), (operands, pending.selected), scalars, choice.most_in_a_loop)
 
     def update(

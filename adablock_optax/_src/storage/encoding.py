@@ -21,6 +21,7 @@ import numpy as np
 
 from adablock_optax._src.basics import checks
 from adablock_optax._src.basics.arithmetic import ratio
+from adablock_optax._src.storage import newcomers
 
 UNCODED = 32
 CODE_TYPES: dict[int, np.dtype] = {8: np.dtype(np.int8), 16: np.dtype(np.int16)}
@@ -47,10 +48,19 @@ class Sample(NamedTuple):
 
 
 class Rates(NamedTuple):
-    """V becomes `decay * V + weight * g gᵀ`."""
+    """V becomes `decay * V + weight * g gᵀ`.
+
+    Attributes:
+        carry: 1, or 0 to drop V's old correlations, which were made with other blocks.
+        dither: For a sum, a number between -½ and ½ that moves the point at which each entry rounds up.
+        measuring: The weight of g² in a new leaf's variances, as in `newcomers.py`. It is negative until the last step.
+    """
 
     decay: checks.Scalar
     weight: checks.Scalar
+    carry: checks.Scalar = 1.0
+    dither: checks.Scalar | None = None
+    measuring: checks.Scalar = 0.0
 
 
 def checked_bits(nu_bits: int | None) -> int:
@@ -93,7 +103,7 @@ def decode(moment: Coded) -> jax.Array:
     """The matrices `[..., size, size]` that a solver uses."""
     variance, codes = moment
     kept = 1 - shrinkage(codes)
-    rows = _factor(codes, variance.dtype) * jnp.sqrt(kept * variance)[..., None]
+    rows = _factor(codes, variance.dtype) * jnp.sqrt(kept * jnp.abs(variance))[..., None]
     product = jnp.einsum("...ik,...jk->...ij", rows, rows, precision=jax.lax.Precision.HIGHEST)
     return jnp.where(jnp.eye(variance.shape[-1], dtype=bool), variance[..., None], product)
 
@@ -101,7 +111,7 @@ def decode(moment: Coded) -> jax.Array:
 def encode(matrix: jax.Array, like: jax.ShapeDtypeStruct) -> Coded:
     """The nearest codes to symmetric matrices. `like` has the dtype of the codes, and their slots as its last axis."""
     variance = jnp.diagonal(matrix, 0, -2, -1)
-    root = jnp.sqrt(variance)
+    root = jnp.sqrt(jnp.abs(variance))
     correlations = ratio(ratio(matrix, root[..., :, None]), root[..., None, :])
     return Coded(variance, _codes(_cholesky(correlations), 0.0, like))
 
@@ -109,12 +119,13 @@ def encode(matrix: jax.Array, like: jax.ShapeDtypeStruct) -> Coded:
 @jax.jit
 def accumulate(sample: Sample, rates: Rates) -> Coded:
     """Adds a gradient to V, and rounds F up or down at random, so that changes far under one code still add up."""
-    vector, (variance, codes), row_seeds = sample
-    kept = rates.decay * variance
+    gradient, (old_variance, codes), row_seeds = sample
+    vector, kept = (jnp.where(old_variance < 0, 0, x) for x in (gradient, rates.decay * old_variance))
     variance = kept + rates.weight * vector * vector
     root = jnp.sqrt(variance)
-    old_rows = _factor(codes, variance.dtype) * ratio(jnp.sqrt(kept), root)[..., None]
+    old_rows = _factor(jnp.where(rates.carry == 0, 0, codes), variance.dtype) * ratio(jnp.sqrt(kept), root)[..., None]
     factor = _with_column(old_rows, ratio(jnp.sqrt(rates.weight) * vector, root))
+    variance = newcomers.measured(old_variance, variance, gradient, rates.measuring)
     return Coded(variance, _codes(factor, _noise(row_seeds, variance.dtype), codes))
 
 

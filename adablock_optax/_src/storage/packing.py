@@ -13,6 +13,11 @@ def slots_for(size: int) -> int:
     return size // 2 + 1
 
 
+def is_variance(packed: jax.Array) -> jax.Array:
+    """Which of V's entries are in slot 0."""
+    return jax.lax.broadcasted_iota(jnp.int32, (*[1] * (packed.ndim - 1), packed.shape[-1]), packed.ndim - 1) == 0
+
+
 def unpack(blocks: jax.Array) -> jax.Array:
     """From `[..., r, slots]` to symmetric matrices `[..., r, r]`."""
     *batch, size, slots = blocks.shape

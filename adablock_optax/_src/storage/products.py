@@ -6,28 +6,70 @@ which way of writing them lets it do so depends on the platform. `tests/compile_
 """
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from adablock_optax._src.basics import trees
+from adablock_optax._src.basics.arithmetic import leading_bits
 from adablock_optax._src.execution.deferred import deferred
+from adablock_optax._src.execution.stored import stored
+from adablock_optax._src.storage import newcomers, trust
 from adablock_optax._src.storage.encoding import Rates
-from adablock_optax._src.storage.packing import slots_for
+from adablock_optax._src.storage.packing import is_variance, slots_for
 
 MOST_ROLLS = 65
 """Each slot's roll is traced and compiled apart. This many serve blocks of up to 129."""
+GOLDEN_TURN = 0x9E3779B9
+"""2³² over the golden ratio."""
 
 
-def added(moment: jax.Array, vector: jax.Array, partners: jax.Array, rates: Rates) -> jax.Array:
-    """The new V."""
-    return rates.decay * moment + (rates.weight * vector)[..., None] * partners
+def added(
+    moment: jax.Array, vector: jax.Array, rates: Rates, size: int, partners_of: Callable[[jax.Array], jax.Array]
+) -> jax.Array:
+    """The new V, in blocks of up to `size`. `partners_of` takes a leaf's array to its entry for each slot's partner."""
+    if size == 1:
+        return added_to_variances(moment[..., 0], vector, rates)[..., None]
+    product = (rates.weight * vector)[..., None] * partners_of(vector)
+    own = stored(trust.of(moment[..., 0], size, rates.carry))  # Or V would be read while it is overwritten.
+    moment = trust.repaired(moment, own, partners_of(own))
+    if rates.dither is not None:
+        product += rates.dither * _last_place(moment)
+    old_variance = jnp.where(is_variance(moment), moment, 0)
+    new = newcomers.measured(old_variance, rates.decay * moment + product, vector[..., None], rates.measuring)
+    return trust.marked_as_sound(new)
+
+
+def added_to_variances(variance: jax.Array, vector: jax.Array, rates: Rates) -> jax.Array:
+    """The new V of a diagonal leaf, in the leaf's shape."""
+    return newcomers.measured(
+        variance, rates.decay * variance + rates.weight * vector * vector, vector, rates.measuring
+    )
+
+
+def _last_place(values: jax.Array) -> jax.Array:
+    """The gap between each value and the next float, or 0 for an infinity."""
+    power_of_two = jnp.abs(leading_bits(values, 0))
+    return jnp.where(jnp.isfinite(power_of_two), power_of_two, 0) * float(jnp.finfo(values.dtype).eps)
+
+
+def dither(count: jax.Array) -> jax.Array:
+    """`Rates.dither` at this step.
+
+    Late in a long sum, most products are smaller than V's last place. Rounding to the nearest would lose those at
+    every step, and the error would grow with the sum. Multiples of the golden ratio spread evenly, so with them each
+    product rounds up as often as its size deserves.
+    """
+    turned = count.astype(jnp.uint32) * np.uint32(GOLDEN_TURN)
+    return jax.lax.bitcast_convert_type(turned, jnp.int32).astype(jnp.float32) * 2.0**-32
 
 
 def accumulate(arrays: tuple[jax.Array, jax.Array], rates: Rates, size: int, axis: int) -> jax.Array:
     """The kernel that takes g and V to the new V."""
     vector, moment = arrays
-    return added(moment, vector, partners(vector, (), size, axis), rates)
+    return added(moment, vector, rates, size, lambda array: partners(array, (), size, axis))
 
 
 def partners(vector: jax.Array, scalars: tuple[()], size: int, axis: int) -> jax.Array:

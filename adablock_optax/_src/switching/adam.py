@@ -10,8 +10,10 @@ from adablock_optax._src.basics import checks, states, trees
 from adablock_optax._src.basics.arithmetic import ratio
 from adablock_optax._src.basics.checks import Scalar
 from adablock_optax._src.basics.scopes import standard_promotion
+from adablock_optax._src.stages.history import request
 from adablock_optax._src.stages.moment_states import MOMENTS_STATES, BlockMomentsState, MomentsState
-from adablock_optax._src.switching import chains
+from adablock_optax._src.storage.packing import is_variance
+from adablock_optax._src.switching import chains, lookalikes
 
 _WHY_NOT_MUON = (
     "Muon keeps no second moment for its matrices, so there is nothing to start V from, and its momentum over an "
@@ -41,23 +43,31 @@ def _check_shapes(path: trees.Path, adams: tuple[int, ...], ours: tuple[int, ...
 
 
 def _our_moments(
-    adam: optax.ScaleByAdamState, fresh: MomentsState, b1: Scalar, b2: Scalar, history: int
+    adam: optax.ScaleByAdamState, fresh: MomentsState, decays: tuple[Scalar, Scalar] | None, longest: int
 ) -> MomentsState:
-    """Moments whose bias-corrected values are Adam's, at a count of `history` or less. Codes stay at 0."""
-    steps = states.unboxed(adam.count)
-    count = jnp.minimum(steps, history)
-    first, second = (ratio(1 - rate**count, 1 - rate**steps) for rate in (b1, b2))
-    has_slots = isinstance(fresh, BlockMomentsState)
+    """Adam's moments, with a request to count them as `longest` steps or fewer. Codes stay at 0."""
+    steps, has_slots = jnp.asarray(states.unboxed(adam.count)), isinstance(fresh, BlockMomentsState)
+    count, first, second = steps, 1.0, 1.0
+    if decays is not None:  # They need not be ours, so the bias is taken out now. At the largest count there is none.
+        first, second = (ratio(1, 1 - rate**steps) for rate in decays)
+        count = jnp.where(steps > 0, jnp.iinfo(jnp.int32).max, 0)
+
+    # Under jit, moments that are not Adam's cannot be refused. The optimizer then starts afresh.
+    is_adams = lookalikes.check(adam) if decays is None else True
+
+    def moved(factor: Scalar, old: jax.Array) -> jax.Array:
+        return jnp.where(is_adams, factor * trees.widened(jnp.asarray(old)), 0)
 
     def diagonal(path: trees.Path, nu: jax.Array, old: jax.Array) -> jax.Array:
         _check_shapes(path, old.shape, nu.shape[:-1] if has_slots else nu.shape)
-        variance = second * old.astype(nu.dtype)
-        return jnp.where(jnp.arange(nu.shape[-1]) == 0, variance[..., None], 0) if has_slots else variance
+        return jnp.where(is_variance(nu), moved(second, old)[..., None], 0) if has_slots else moved(second, old)
 
-    nu = _map_arrays(diagonal, fresh.nu, adam.nu)
-    mu = None if fresh.mu is None else _map_arrays(lambda path, new, old: first * old, fresh.mu, adam.mu)
-    scale = chains.filled(fresh.nu_scale, jnp.where(count > 0, ratio(1, 1 - b2**count), 1))
-    return fresh._replace(count=chains.filled(fresh.count, count), mu=mu, nu=nu, nu_scale=scale)
+    return fresh._replace(
+        count=chains.filled(fresh.count, jnp.where(is_adams, count, 0)),
+        nu=_map_arrays(diagonal, fresh.nu, adam.nu),
+        mu=None if fresh.mu is None else _map_arrays(lambda path, new, old: moved(first, old), fresh.mu, adam.mu),
+        nu_scale=chains.filled(fresh.nu_scale, request(jnp.where(is_adams, jnp.minimum(steps, longest), 0))),
+    )
 
 
 def _adams_moments(ours: MomentsState, fresh: optax.ScaleByAdamState) -> optax.ScaleByAdamState:
@@ -67,7 +77,7 @@ def _adams_moments(ours: MomentsState, fresh: optax.ScaleByAdamState) -> optax.S
     def diagonal(path: trees.Path, nu: jax.Array, old: jax.Array) -> jax.Array:
         variance = old[..., 0] if isinstance(ours, BlockMomentsState) else old
         _check_shapes(path, nu.shape, variance.shape)
-        return variance
+        return jnp.abs(variance)  # A new leaf's is negative for its first steps.
 
     nu, mu = _map_arrays(diagonal, fresh.nu, ours.nu), _map_arrays(lambda path, new, old: old, fresh.mu, ours.mu)
     return fresh._replace(count=chains.filled(fresh.count, states.unboxed(ours.count)), mu=mu, nu=nu)
@@ -78,8 +88,8 @@ def from_adam(
     adam_state: optax.OptState,
     fresh_state: optax.OptState,
     *,
-    b1: Scalar = 0.9,
-    b2: Scalar = 0.999,
+    b1: Scalar | None = None,
+    b2: Scalar | None = None,
     history: int = 10,
 ) -> optax.OptState:
     """The state with which an AdaBlock optimizer takes over from Adam or AdamW, with no jump in step size.
@@ -87,14 +97,17 @@ def from_adam(
     V starts as Adam's diagonal, and counts as only `history` steps, so that new gradients soon fill in the rest.
     Where gradients are strongly correlated, steps meanwhile dip by up to a third.
     The states that both chains have are carried over: a schedule's position, `MultiSteps`' accumulator and the like.
-    Injected hyperparameters are the new optimizer's. Neither argument is changed. The state of
-    `optax.contrib.muon` is refused, since it has no second moment for its matrices.
+    Injected hyperparameters are the new optimizer's. Neither argument is changed.
+
+    The state of `optax.contrib.muon` is refused, since it has no second moment for its matrices. Adamax and ADOPT keep
+    other things in a state of Adam's type, and are refused where that would give steps of the wrong size. Under jit,
+    the new optimizer then starts with no moments.
 
     Args:
         adam_state: The running optimizer's whole state.
         fresh_state: The new optimizer's `init(params)`. It must use bias correction, as it does by default.
-        b1: The `b1` of both optimizers.
-        b2: The `b2` of both optimizers.
+        b1: Adam's `b1`. It and `b2` are needed only if Adam's decays are not the new optimizer's.
+        b2: Adam's `b2`. If only one of the two is given, the other is Optax's default.
         history: How many steps Adam's moments count as. At Adam's true count, the blocks would take `1 / (1 - b2)`
             steps to make a difference.
 
@@ -104,8 +117,11 @@ def from_adam(
         >>> tx = ab.adablockw(schedule)
         >>> state = ab.from_adam(adam_state, tx.init(params))
     """
-    checks.decay_rate("b1", b1)
-    checks.decay_rate("b2", b2)
+    decays = None
+    if b1 is not None or b2 is not None:
+        decays = 0.9 if b1 is None else b1, 0.999 if b2 is None else b2
+        checks.decay_rate("b1", decays[0])
+        checks.decay_rate("b2", decays[1])
     history = checks.static_int("history", history, 1)
     advice = f" {_WHY_NOT_MUON}" if states.find(adam_state, optax.contrib.MuonState) else ""
     if not (adams := states.find(adam_state, optax.ScaleByAdamState)):
@@ -115,7 +131,7 @@ def from_adam(
 
     def convert(old: optax.OptState | None, new: optax.OptState) -> MomentsState | None:
         if isinstance(new, MomentsState) and isinstance(old, optax.ScaleByAdamState):
-            return _our_moments(old, new, b1, b2, history)
+            return _our_moments(old, new, decays, history)
         if isinstance(new, MomentsState) or (old is None and states.find(new, *MOMENTS_STATES)):
             raise ValueError(
                 f"`adam_state` has no Adam state under the same wrappers as `fresh_state` has AdaBlock's.{advice}"
@@ -130,8 +146,8 @@ def to_adam(state: optax.OptState, adam_state: optax.OptState) -> optax.OptState
     """The state that Adam or AdamW would have had after the same gradients.
 
     m is Adam's, and so is V's diagonal, whatever the partition and `nu_bits`. The states that both chains have are
-    carried over, as in `from_adam`. After `from_adam`, the count is the shortened one, with which the bias-corrected
-    moments are still right. Neither argument is changed.
+    carried over, as in `from_adam`. After `from_adam` or `migrate` the count can be another than the steps taken, but
+    the bias-corrected moments are right. Neither argument is changed.
 
     Where gradients are strongly correlated, Adam's steps are longer than AdaBlock's, by up to the root of the block
     size. The V of `block_adabelief` and `block_adafom` is not Adam's, and their states do not show that.

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import optax
 
 from adablock_optax._src.basics import states, trees
-from adablock_optax._src.basics.arithmetic import nan_unless
 from adablock_optax._src.basics.scopes import standard_promotion
 from adablock_optax._src.partitions import resolve
 from adablock_optax._src.partitions.layouts import Layout
 from adablock_optax._src.solvers.problem import variance_of
-from adablock_optax._src.stages import moment_states
+from adablock_optax._src.stages import history, moment_states
 from adablock_optax._src.stages.moment_states import MOMENTS_STATES, MomentsState
 from adablock_optax._src.stages.precondition import PreconditionState
+from adablock_optax._src.storage import newcomers
 from adablock_optax._src.storage.encoding import Coded
 from adablock_optax._src.switching import chains, regrouping
 
@@ -43,6 +43,7 @@ class _Migration:
     gradients: dict[trees.Path, jax.Array]
     before: dict[trees.Path, _Leaf] = dataclasses.field(default_factory=dict)
     after: dict[trees.Path, _Leaf] = dataclasses.field(default_factory=dict)
+    same_blocks: jax.Array | bool = True
 
     def convert(self, old: optax.OptState | None, new: optax.OptState) -> optax.OptState | None:
         if isinstance(new, MomentsState) and isinstance(old, MomentsState):
@@ -60,24 +61,32 @@ class _Migration:
         if old.mu is None and new.mu is not None:
             raise ValueError("`state` has no first moment, and `new_state` needs one.")
 
-        scale, moments = states.unboxed(old.nu_scale), []
+        self.same_blocks, moments = old_is_valid & new_is_valid, []
         for path, (layout, fresh) in self.after.items():
-            source = self.before.get(path) or self.added(path, scale)
+            source = self.before.get(path) or self.added(path, history.scale_of(old))
             codes = jax.ShapeDtypeStruct(fresh.codes.shape, fresh.codes.dtype) if isinstance(fresh, Coded) else None
             moment = regrouping.moved_moment(source.moment, source.layout, layout, codes)
-            moments.append(jax.tree.map(chains.placed_like, fresh, _nan_unless(old_is_valid & new_is_valid, moment)))
+            moments.append(jax.tree.map(chains.placed_like, fresh, moment_states.rescaled(moment, 1, self.same_blocks)))
         return moment_states.with_moments(new, moments)._replace(
             count=chains.filled(new.count, states.unboxed(old.count)),
             mu=_replaced(new.mu, trees.leaves_by_path(old.mu)),
-            nu_scale=chains.filled(new.nu_scale, scale),
+            nu_scale=chains.filled(new.nu_scale, self.nu_scale(old)),
         )
+
+    def nu_scale(self, old: MomentsState) -> jax.Array:
+        """With new leaves, this asks for a count that leaves them the whole time for their measuring."""
+        if self.after.keys() <= self.before.keys():
+            return states.unboxed(old.nu_scale)
+        count = history.History.of(old).wanted
+        return history.request(jnp.where(count < newcomers.STEPS, count, count - count % newcomers.STEPS))
 
     def peaks(self, old: PreconditionState, new: PreconditionState) -> PreconditionState:
         moved = {}
         for path, peaks in trees.leaves_by_path(None if new.peaks is None else old.peaks).items():
             if path in self.after:
                 layout, moment = self.before[path]
-                moved[path] = regrouping.moved_peaks(trees.widened(peaks), moment, layout, self.after[path].layout)
+                peaks = regrouping.moved_peaks(trees.widened(peaks), moment, layout, self.after[path].layout)
+                moved[path] = jnp.where(self.same_blocks, peaks, 0)
         return PreconditionState(_replaced(new.peaks, moved))
 
     def check_leaves(self) -> None:
@@ -92,32 +101,13 @@ class _Migration:
     def added(self, path: trees.Path, scale: jax.Array) -> _Leaf:
         """A diagonal V for a new leaf. With a V of 0 at a large count, its steps would be several times too long."""
         layout, fresh = self.after[path]
-        variance = self.typical_variance(path)
+        variance = jnp.asarray(newcomers.UNMEASURED)
         if path in self.gradients:
             gradient = trees.widened(trees.gradient_like(path, self.gradients[path], layout.shape))
             measured = jnp.square(gradient).sum() / max(1, gradient.size) / scale
             variance = jnp.where(measured > 0, measured, variance)  # Behind a layer of zeros, it starts at 0.
         zeros = jnp.zeros_like(variance_of(fresh))
         return _Leaf(Layout(layout.shape), (zeros + variance.astype(zeros.dtype))[..., None])
-
-    def typical_variance(self, path: trees.Path) -> jax.Array:
-        """The median of the mean variances of the old leaves that are most like this one, by name and shape."""
-        shape = self.after[path].layout.shape
-
-        def likeness(other: trees.Path) -> tuple[bool, ...]:
-            own = self.before[other].layout.shape
-            return len(own) == len(shape), other[-1:] == path[-1:], own == shape, other[-2:] == path[-2:]
-
-        candidates = [other for other, leaf in self.before.items() if 0 not in leaf.layout.shape]
-        best = max(map(likeness, candidates), default=None)
-        means = [variance_of(self.before[other].moment).mean() for other in candidates if likeness(other) == best]
-        return jnp.median(jnp.array(means or [0.0]))
-
-
-def _nan_unless(valid: jax.Array, moment: jax.Array | Coded) -> jax.Array | Coded:
-    if isinstance(moment, Coded):
-        return moment._replace(variance=nan_unless(valid, moment.variance))
-    return nan_unless(valid, moment)
 
 
 def _replaced(fresh: trees.Tree, arrays: dict[trees.Path, jax.Array]) -> trees.Tree:
@@ -144,15 +134,16 @@ def migrate(
     by path. Every entry of V that both partitions hold is kept, and the others start at 0. The states that both
     chains have are carried over, as in `from_adam`. Neither argument is changed.
 
-    An added leaf starts with m = 0, and with the mean variance of the old leaves that are most like it. That is a
-    guess, which V forgets in some `1 / (1 - b2)` steps. Pass `gradients` where it could be far off.
+    An added leaf starts with m = 0. It measures its variances in its first 32 steps, which are Adam's and of the usual
+    size. For that the optimizer's own count, but no schedule's, is rounded down to a multiple of 32.
 
     Args:
         state: The running optimizer's whole state.
         new_state: The new optimizer's `init(params)`. It must have the same `b1` and `b2`.
         old: The running optimizer's partition. `block_size=n` is `fan_in(n)`, and None is the default.
-        new: The new optimizer's. A wrong `old` or `new` raises, or under jit gives NaN.
-        gradients: One gradient of the new model. Each added leaf's variance is then its mean square.
+        new: The new optimizer's. A wrong `old` or `new` raises. Under jit, only V's diagonal is then kept.
+        gradients: One gradient of the new model. Each added leaf's variance is then its mean square, and it takes
+            block steps from the start.
 
     Examples:
         >>> params = {"kernel": jnp.ones((32, 2))}

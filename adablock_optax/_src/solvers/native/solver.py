@@ -49,7 +49,7 @@ class NativeSolver(CodeSolver):
         return opaque(local, by_eigh, grain, f"solve by {self.target}")(operands, scalars)
 
     def accumulate_floats(self, arrays: tuple[jax.Array, jax.Array], rates: Rates, size: int, axis: int) -> jax.Array:
-        """`products.accumulate`, which stands in under `vmap` and under differentiation."""
+        """`products.accumulate`, which stands in under differentiation."""
         local = functools.partial(self.accumulate_floats_locally, size=size, axis=axis)
         plain = functools.partial(products.accumulate, size=size, axis=axis)
         grain = eigh.grain(arrays[0].ndim, size, axis)
@@ -64,11 +64,16 @@ class NativeSolver(CodeSolver):
     def solve_locally(self, operands: Operands, scalars: Scalars, size: int, axis: int) -> Solution:
         """Solves one device's blocks."""
         direction, stored, peaks = operands
-        bounds = scalars.bounds or (0.0, jnp.finfo(direction.dtype).max)  # An infinity would trip `jax.debug_infs`.
-        numbers = jnp.stack([scalars.scale, scalars.eps, *bounds], dtype=direction.dtype)
         vectors = [direction] if peaks is None else [direction, peaks]
         # Beside codes, the diagonal is V's only slot.
         moment, codes = (stored.variance[..., None], [stored.codes]) if isinstance(stored, Coded) else (stored, [])
+
+        no_limit = jnp.finfo(direction.dtype).max  # An infinity would trip `jax.debug_infs`.
+        bounds, reach = scalars.bounds or (0.0, no_limit), no_limit if scalars.reach is None else scalars.reach
+        kept = 1.0 if scalars.shrinkage is None else 1 - scalars.shrinkage
+        if codes:
+            kept *= 1 - encoding.shrinkage(*codes)
+        numbers = jnp.stack([scalars.scale, scalars.eps, *bounds, reach, kept], dtype=direction.dtype)
 
         # Eigenvalues take QL sweeps in place of resolvents.
         spectrum = scalars.bounds is not None or peaks is not None
@@ -76,13 +81,7 @@ class NativeSolver(CodeSolver):
         blocks = direction.size // run * math.ceil(run / size)
         scratch = self.scratch(size, blocks if spectrum else 0)
         results = jax.ffi.ffi_call(self.target, [*scratch, *map(jax.typeof, vectors)])(
-            numbers,
-            moment,
-            *vectors,
-            *codes,
-            **_placement(size, axis),
-            spectrum=spectrum,
-            shrinkage=np.float64(encoding.shrinkage(*codes) if codes else 0),
+            numbers, moment, *vectors, *codes, **_placement(size, axis), spectrum=spectrum
         )[len(scratch) :]
         return results[0], None if peaks is None else results[1]
 
@@ -103,8 +102,10 @@ class NativeSolver(CodeSolver):
         """The arrays that store V, updated in place."""
         scratch = self.scratch(size, 0)
         aliases = {1 + index: len(scratch) + index for index in range(len(stored))}
-        call = jax.ffi.ffi_call(self.target, [*scratch, *map(jax.typeof, stored)], input_output_aliases=aliases)
-        return call(jnp.stack(rates), *stored, *others, **_placement(size, axis))[len(scratch) :]
+        results = [*scratch, *map(jax.typeof, stored)]
+        call = jax.ffi.ffi_call(self.target, results, input_output_aliases=aliases, vmap_method="broadcast_all")
+        numbers = jnp.stack([0.0 if rate is None else rate for rate in rates], dtype=stored[0].dtype)
+        return call(numbers, *stored, *others, **_placement(size, axis))[len(scratch) :]
 
 
 def _placement(size: int, axis: int) -> Mapping[str, np.int64]:

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <algorithm>
+#include <functional>
+#include <numeric>
 #include <string>
 
 #include "problem.h"
@@ -35,11 +37,11 @@ inline bool same(Shape a, Shape b) { return std::equal(a.begin(), a.end(), b.beg
 
 inline Shape less_last_axis(Shape shape) { return Shape(shape.begin(), shape.size() ? shape.size() - 1 : 0); }
 
-inline ffi::ErrorOr<Geometry> read_geometry(const Call& call, Shape shape) {
+inline ffi::ErrorOr<Geometry> read_geometry(const Call& call, Shape shape, int64_t leading_axes = 0) {
   const auto given_axis = call.attributes.get<int64_t>("axis"), given_size = call.attributes.get<int64_t>("size");
   if (!given_axis.has_value() || !given_size.has_value()) return refuse("axis and size must be given, in int64");
-  const int64_t axis = *given_axis, size = *given_size, rank = shape.size();
-  if (axis < 0 || axis >= rank) return refuse("axis " + std::to_string(axis) + " is out of range");
+  const int64_t axis = leading_axes + *given_axis, size = *given_size, rank = shape.size();
+  if (axis < leading_axes || axis >= rank) return refuse("axis " + std::to_string(axis) + " is out of range");
   if (size < 1 || size > kMaxSize) return refuse("size must be from 1 to " + std::to_string(kMaxSize));
   Geometry geometry{1, shape[axis], 1, static_cast<int>(size)};
   for (int64_t i = 0; i < axis; ++i) geometry.outer *= shape[i];
@@ -65,15 +67,15 @@ ffi::ErrorOr<Problem<Real>> read_problem(const Call& call) {
   using Buffer = ffi::Buffer<dtype>;
   const auto& [args, rets, attributes] = call;
   const auto spectrum = attributes.get<bool>("spectrum");
-  const auto shrinkage = attributes.get<double>("shrinkage");
-  if (!spectrum.has_value() || !shrinkage.has_value()) return refuse("expected a bool spectrum and a float shrinkage");
+  if (!spectrum.has_value()) return refuse("spectrum must be a bool");
   const bool coded = args.size() == rets.size() + 3;
   if (rets.size() < 1 || rets.size() > (*spectrum ? 2 : 1) || args.size() != rets.size() + 2 + coded) {
     return refuse("expected scalars, a moment, a direction, peaks only with spectrum, and a result for the last two");
   }
   const auto scalars = args.get<Buffer>(0), moment = args.get<Buffer>(1);
   if (!scalars.has_value() || !moment.has_value()) return refuse("scalars and moment must share a supported dtype");
-  if (scalars->size_bytes() != sizeof(Scalars<Real>)) return refuse("scalars must hold scale, eps, lower and upper");
+  if (scalars->size_bytes() != sizeof(Scalars<Real>))
+    return refuse("scalars must hold scale, eps, lower, upper, reach and kept");
 
   const Shape shape = less_last_axis(moment->dimensions());
   const auto geometry = read_geometry(call, shape);
@@ -104,8 +106,7 @@ ffi::ErrorOr<Problem<Real>> read_problem(const Call& call) {
                        out[1],
                        static_cast<int>(slots),
                        *spectrum ? Method::kSpectrum : Method::kResolvents,
-                       *codes,
-                       static_cast<Real>(*shrinkage)};
+                       *codes};
 }
 
 // Whether the result at `index` is the buffer at `data`, and so is written in place.
@@ -115,6 +116,7 @@ inline bool is_alias(const Call& call, size_t index, const void* data) {
 }
 
 // The operands are rates, moment and gradient. The result is the new moment, in the buffer of the old.
+// Under vmap they all have the same leading axes, which `axis` does not count.
 template <ffi::DataType dtype, class Real = ffi::NativeType<dtype>>
 ffi::ErrorOr<FloatAccumulation<Real>> read_float_accumulation(const Call& call) {
   using Buffer = ffi::Buffer<dtype>;
@@ -124,13 +126,17 @@ ffi::ErrorOr<FloatAccumulation<Real>> read_float_accumulation(const Call& call) 
   if (!rates.has_value() || !moment.has_value() || !gradient.has_value()) {
     return refuse("rates, moment and gradient must share a supported dtype");
   }
-  const Shape shape = less_last_axis(moment->dimensions());
-  if (rates->size_bytes() != sizeof(Rates<Real>)) return refuse("rates must hold decay and weight");
+  const Shape shape = less_last_axis(moment->dimensions()), leading = less_last_axis(rates->dimensions());
+  const int64_t members = std::accumulate(leading.begin(), leading.end(), int64_t{1}, std::multiplies<>());
+  if (rates->size_bytes() != members * sizeof(Rates<Real>) || leading.size() > shape.size() ||
+      !same(leading, Shape(shape.begin(), leading.size()))) {
+    return refuse("rates must hold decay, weight, carry, dither and measuring");
+  }
   if (!same(gradient->dimensions(), shape)) return refuse("gradient must have moment's shape less its last axis");
-  const auto geometry = read_geometry(call, shape);
+  const auto geometry = read_geometry(call, shape, leading.size());
   if (!geometry.has_value()) return ffi::Unexpected(geometry.error());
   const FloatAccumulation<Real> task{*geometry, moment->typed_data(), gradient->typed_data(),
-                                     reinterpret_cast<const Rates<Real>*>(rates->typed_data())};
+                                     reinterpret_cast<const Rates<Real>*>(rates->typed_data()), members};
   if (moment->dimensions().back() != task.slots()) return refuse("moment has the wrong number of slots");
   if (!is_alias(call, 0, task.moment)) return refuse("the result must be an alias of the moment");
   return task;
@@ -150,7 +156,8 @@ ffi::ErrorOr<CodeAccumulation<Real>> read_code_accumulation(const Call& call) {
     return refuse("rates, variance and gradient must share a supported dtype, and seeds must be uint32");
   }
   const Shape shape = variance->dimensions();
-  if (rates->size_bytes() != sizeof(Rates<Real>)) return refuse("rates must hold decay and weight");
+  if (rates->size_bytes() != sizeof(Rates<Real>))
+    return refuse("rates must hold decay, weight, carry, dither and measuring");
   if (!same(gradient->dimensions(), shape) || !same(seeds->dimensions(), shape)) {
     return refuse("gradient and seeds must have the variance's shape");
   }

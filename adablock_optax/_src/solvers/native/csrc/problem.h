@@ -22,6 +22,8 @@ inline constexpr int kMaxSize = 128;
 template <class Real>
 struct Scalars {
   Real scale, eps, lower, upper;
+  Real reach;  // As in algorithm/guard.h.
+  Real kept;   // V's correlations are multiplied by this.
 };
 
 enum class Method { kResolvents, kSpectrum };
@@ -51,14 +53,16 @@ struct Problem : Geometry {
   Real* new_peaks;
   int slots;
   Method method;
-  Codes codes;     // Its data is null if V is in floats.
-  Real shrinkage;  // Of the correlations that the codes give.
+  Codes codes;  // Its data is null if V is in floats.
 };
 
 // V becomes decay V + weight g g^T.
 template <class Real>
 struct Rates {
   Real decay, weight;
+  Real carry;      // 1, or 0 to drop V's old correlations.
+  Real dither;     // For V in floats, as in algorithm/products.h.
+  Real measuring;  // As in algorithm/newcomers.h.
 };
 
 // That update, of a V in floats, in place. `moment` has a last axis of `slots()`.
@@ -67,6 +71,7 @@ struct FloatAccumulation : Geometry {
   Real* moment;
   const Real* gradient;
   const Rates<Real>* rates;
+  int64_t members = 1;  // Under vmap, `outer` holds so many leaves, each with its own rates.
 
   ADABLOCK_INLINE int slots() const { return size / 2 + 1; }
 };

@@ -4,7 +4,7 @@
 // rounds, and a type of random bits that can be multiplied and has `as_signed`.
 #pragma once
 
-#include "problem.h"
+#include "algorithm/newcomers.h"
 
 namespace adablock {
 
@@ -55,9 +55,14 @@ struct Accumulator {
 
   // Replaces row i's codes, and returns its new variance. `codes` may be `row`.
   template <class Seed>
-  ADABLOCK_INLINE Lane add(int i, Lane* codes, const Lane& old_variance, const Lane& gradient, const Seed& seed) const {
-    const Lane kept = rates.decay * old_variance, variance = kept + rates.weight * gradient * gradient;
+  ADABLOCK_INLINE Lane add(int i, Lane* codes, const Lane& old_variance, const Lane& sample, const Seed& seed) const {
+    const auto is_new = old_variance < 0;  // Its row is then all zeros.
+    const Lane gradient = select(is_new, Lane(0), sample), kept = select(is_new, Lane(0), rates.decay * old_variance);
+    const Lane variance = kept + rates.weight * gradient * gradient;
     const Lane per_root = select(variance == 0, Lane(0), 1 / sqrt(variance));
+    if (rates.carry == 0) {
+      for (int k = 0; k < i; ++k) codes[k] = 0;
+    }
     const Lane scale = sqrt(kept / decode_row(codes, i, levels, row)) * per_root;
     Lane extra = sqrt(Lane(rates.weight)) * gradient * per_root;
     for (int k = 0; k < i; ++k) {
@@ -73,7 +78,7 @@ struct Accumulator {
     sines[i] = select(turns, extra * per_length, Lane(0));
     row[i] = cosines[i] * pivot + sines[i] * extra;
     encode_row(row, i, levels, seed, codes);
-    return variance;
+    return select(is_new, measured(old_variance, sample, rates), variance);
   }
 };
 

@@ -2,7 +2,7 @@
 // trace, for the floor to leave them alone. solvers/lifting.py explains the rule.
 #pragma once
 
-#include "algorithm/reduction.h"
+#include "algorithm/guard.h"
 
 namespace adablock {
 
@@ -34,9 +34,7 @@ class Lifting {
 
  private:
   ADABLOCK_INLINE Lane root_of_scale() const { return sqrt(Lane(scalars_.scale)); }
-  ADABLOCK_INLINE Lane gain(const Lane& denominator) const {
-    return min(max(1 / denominator, Lane(scalars_.lower)), Lane(scalars_.upper));
-  }
+  ADABLOCK_INLINE Lane gain(const Lane& denominator) const { return clipped_gain(denominator, scalars_); }
 
   Scalars<Real> scalars_;
   Lane level_;

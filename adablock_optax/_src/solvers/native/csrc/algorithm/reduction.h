@@ -13,17 +13,24 @@
 
 namespace adablock {
 
+// NaN says that a block has no solution.
+template <class Test, class Lane>
+ADABLOCK_INLINE Lane nan_unless(const Test& test, const Lane& value) {
+  return select(test, value, Lane(__builtin_nanf("")));
+}
+
 // A block is solved in units in which V's trace is at most 1.
 template <class Lane>
 struct Units {
   Lane of_matrix;  // V is multiplied by this.
-  Lane root;       // m and eps are divided by this. It is NaN if V's trace is not finite.
+  Lane root;       // m and eps are divided by this. It is NaN if V has overflowed or is a new leaf's.
 };
 
 template <class Lane, class Real>
 ADABLOCK_INLINE Units<Lane> choose_units(const Lane& sum_of_variances, const Scalars<Real>& scalars, Method method) {
-  const Lane nan_if_infinite = sum_of_variances * 0;
-  const Lane trace = max(sum_of_variances, Lane(Precision<Real>::kLeastTrace)) + nan_if_infinite;
+  const auto in_range = sum_of_variances * max(Lane(scalars.scale), Lane(1)) < Precision<Real>::kLargestTrace;
+  const Lane sum = select(sum_of_variances < 0, Lane(__builtin_nanf("")), sum_of_variances);
+  const Lane trace = nan_unless(in_range, max(sum, Lane(Precision<Real>::kLeastTrace)));
   const Lane root = sqrt(trace) * sqrt(Lane(scalars.scale));
   if (method == Method::kSpectrum) return {1 / trace, root};
   // The quadrature needs eps <= 1 too, so a larger eps sets the unit.

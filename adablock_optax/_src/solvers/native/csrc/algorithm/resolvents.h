@@ -30,20 +30,19 @@ constexpr double kPoleMargin = 0.3;
 // The search for a shift starts at this share of the pole, and grows by this factor. The steps are small, since too
 // large a shift shortens the update.
 constexpr double kFirstShift = 0.25, kShiftGrowth = 1.25;
-// 1.25^200 is 2e19, which takes the shift from float64's floor to beyond V's whole trace. The limit only makes
-// sure that the loop ends.
-constexpr int kMostShifts = 200;
 
 // Rounding lets a stored V drift to eigenvalues of about -40 machine epsilons of
 // its trace, beyond the first pole. Returns a shift that keeps them clear of it: 0 as a rule.
+// It is NaN if one is too far below 0 to be noise, which also ends the search.
 template <class Block, class Real>
 ADABLOCK_INLINE typename Block::Lane drift(const Block& t, Real pole) {
   typename Block::Lane shift = 0;
 #pragma unroll 1
-  for (int attempt = 0; attempt < kMostShifts; ++attempt) {
+  for (;;) {
     const auto indefinite = is_indefinite(t, shift + Real(kPoleMargin) * pole);
     if (!any(indefinite)) break;
     shift = select(indefinite, shift * Real(kShiftGrowth) + Real(kFirstShift) * pole, shift);
+    shift = nan_unless(shift < Precision<Real>::kMostNoise, shift);
   }
   // Beyond ordinary drift V is noisy, and no eigenvalue is taken to be smaller than the noise.
   return shift + max(shift - Precision<Real>::kOrdinaryDrift, typename Block::Lane(0));

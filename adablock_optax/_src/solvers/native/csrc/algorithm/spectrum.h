@@ -77,7 +77,7 @@ ADABLOCK_INLINE void sweep(const Block& t, int l, const Mask& active, Tape<Point
 }
 
 // Leaves the eigenvalues on the diagonal, and y in the basis of eigenvectors.
-// A lane that outlasts the tape gets NaN, as when LAPACK fails to converge.
+// A lane that outlasts the tape has no solution, as when LAPACK fails to converge.
 template <class Block, class Pointer>
 ADABLOCK_INLINE void diagonalize(const Block& t, Tape<Pointer>& tape) {
   const int n = t.size;
@@ -163,6 +163,7 @@ ADABLOCK_INLINE void solve_by_spectrum(const Block& t, Tape<Pointer> tape, const
     noise = max(noise, -t.diagonal[i] - Precision<Real>::kOrdinaryDrift);
     largest_lift = max(largest_lift, lifts[i]);
   }
+  noise = nan_unless(noise < Precision<Real>::kMostNoise, noise);
   Lane* const root = t.coupling;  // Nothing is coupled any more.
   for (int i = 0; i < n; ++i) root[i] = sqrt(max(t.diagonal[i] + kNoiseAdded * noise, Lane(Precision<Real>::kFloor)));
   const Lane eps = scalars.eps / unit;

@@ -159,7 +159,7 @@ void load_coded_moment(const Tile<Lane>& tile, const Problem<Real>& p, const Wor
   tile.load(p.moment, n, work.variance());
   for (int i = 0; i < n; ++i) {
     const Lane square = decode_row(codes + triangle(i - 1), i, Real(p.codes.levels()), work.row(i));
-    scales[i] = sqrt((1 - p.shrinkage) * work.variance()[i] / square);
+    scales[i] = sqrt(p.scalars->kept * work.variance()[i] / square);
   }
   if (n % 2) multiply_rows<1>(matrix, n - 1, scales);
   for (int top = n / 2 * 2 - 2; top >= 0; top -= 2) multiply_rows<2>(matrix, top, scales);

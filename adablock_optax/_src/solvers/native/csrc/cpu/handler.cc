@@ -24,7 +24,7 @@ TileRow* thread_memory(int rows) {
 template <class Task>
 constexpr int64_t kLeastWeights = 4096;
 template <class Real>
-constexpr int64_t kLeastWeights<FloatAccumulation<Real>> = 32768;
+constexpr int64_t kLeastWeights<FloatAccumulation<Real>> = 8192;
 
 // The task as the CPU does it.
 template <class Task>

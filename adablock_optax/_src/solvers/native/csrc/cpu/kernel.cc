@@ -65,6 +65,39 @@ ADABLOCK_INLINE void solve_by_resolvents(const Work& work, const Quadrature<Real
   for (int i = 0; i < n; ++i) work.vector()[i] = sum[i];
 }
 
+// V in codes has this done as it is decoded.
+template <class Work, class Real>
+ADABLOCK_INLINE void lower_correlations(const Work& work, Real kept) {
+  if (kept == 1) return;
+  for (int i = 1; i < work.size; ++i) {
+    for (int j = 0; j < i; ++j) work.row(i)[j] = work.row(i)[j] * kept;
+  }
+}
+
+// As a rule every step of a tile is within reach, and Adam's need not be worked out.
+template <class Work, class Lane, class Real>
+ADABLOCK_INLINE void guard(const Work& work, const Tile<Lane>& tile, const Problem<Real>& p) {
+  const int n = work.size;
+  const Scalars<Real>& scalars = *p.scalars;
+  Lane *const step = work.vector(), *const adams = work.scratch(0), *const old_peaks = work.scratch(1);
+  Squares<Lane> squares{0, 0, 0};
+  for (int i = 0; i < n; ++i) squares.step = squares.step + step[i] * step[i];
+  if (!any(select(squares.step < scalars.reach * scalars.reach, Lane(0), Lane(1)) == 1)) return;
+
+  tile.load(p.direction, n, adams);
+  for (int i = 0; i < n; ++i) {
+    const Lane least = adams[i] * scalars.lower;
+    adams[i] = adams_step(adams[i], work.variance()[i], scalars);
+    squares.adams = squares.adams + adams[i] * adams[i];
+    squares.least = squares.least + least * least;
+  }
+  const Lane cut = squares.cut(scalars);
+  for (int i = 0; i < n; ++i) step[i] = select(squares.is_solved(), step[i] * cut, adams[i]);
+  if (!p.peaks) return;
+  tile.load(p.peaks, n, old_peaks);
+  for (int i = 0; i < n; ++i) work.peaks()[i] = select(squares.is_solved(), work.peaks()[i], old_peaks[i]);
+}
+
 template <Method method, class Lane, class Real>
 void solve_tiles(const Problem<Real> p, const Segment& segment, int64_t begin, int64_t end, TileRow* memory) {
   static_assert(kMaxTile % Lane::kWidth == 0 && sizeof(Lane) <= sizeof(TileRow));
@@ -78,6 +111,7 @@ void solve_tiles(const Problem<Real> p, const Segment& segment, int64_t begin, i
       load_coded_moment(tile, p, work);
     } else {
       tile.load_moment(p, n, work.row(0));
+      lower_correlations(work, scalars.kept);
     }
     tile.load(p.direction, n, work.vector());
     if (p.peaks) tile.load(p.peaks, n, work.peaks());
@@ -98,6 +132,7 @@ void solve_tiles(const Problem<Real> p, const Segment& segment, int64_t begin, i
     reflect_back(work);
 
     for (int i = 0; i < n; ++i) work.vector()[i] = unless_unseen(work.vector()[i], work.variance()[i], scalars);
+    guard(work, tile, p);
     tile.store(work.vector(), n, p.result);
     if (p.peaks) tile.store(work.peaks(), n, p.new_peaks);
   }

@@ -82,6 +82,16 @@ ADABLOCK_INLINE Register<Real> register_sqrt(Register<Real> x) {
 #endif
 }
 
+// The value, or each of a vector's, with all bits cleared but those of the mask.
+template <class Value, class Word>
+ADABLOCK_INLINE Value masked(Value value, Word mask) {
+  typename VectorOf<Word, sizeof(Value)>::Type bits;
+  std::memcpy(&bits, &value, sizeof(Value));
+  bits &= mask;
+  std::memcpy(&value, &bits, sizeof(Value));
+  return value;
+}
+
 // A register whose piece k is read from `address(k)`.
 template <class Real, class Address>
 ADABLOCK_INLINE Register<Real> load_pieces(Address address) {

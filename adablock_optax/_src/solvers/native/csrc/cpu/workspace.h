@@ -13,8 +13,8 @@ ADABLOCK_INLINE constexpr int workspace_lanes(int n) { return triangle(n) + (8 +
 // Adding to V's codes takes those, and six entries a coordinate.
 ADABLOCK_INLINE constexpr int accumulation_lanes(int n) { return triangle(n - 1) + 6 * n; }
 
-// Adding to V in floats takes the rings of cpu/floats.h: as many as fill half of a first-level cache.
-inline constexpr int kRingBytes = 16384;
+// Adding to V in floats takes three times the rings of one strip, as in cpu/floats.h.
+inline constexpr int kRingBytes = 3 * 12288;
 
 template <class LaneType>
 struct Workspace {

@@ -53,7 +53,7 @@ ADABLOCK_DEVICE void load_coded_moment(const Problem<float>& p, int64_t origin, 
     CodeCursor cursor(p, p.codes, origin, triangle(i - 1));
     for (int k = 0; k < i; ++k) row[k] = cursor.read();
     const float square = decode_row(row, i, static_cast<float>(p.codes.levels()), row);
-    const float scale = sqrt((1 - p.shrinkage) * p.moment[origin + i * p.inner] / square);
+    const float scale = sqrt(p.scalars->kept * p.moment[origin + i * p.inner] / square);
     for (int k = 0; k <= i; ++k) row[k] *= scale;
   }
   // Column j of V replaces the factor's, which only row j and the columns right of it need.

@@ -106,6 +106,32 @@ ADABLOCK_DEVICE void solve_by_spectrum(Tile<Team>& tile, int n, const Scalars<fl
   solve_by_spectrum(t, tape, scalars, tile.unit[block], tile.lift[block], amsgrad ? tile.peaks[block] : nullptr);
 }
 
+// Leaves the guarded step in the tile. m is read again, since keeping it would take registers from V.
+template <class Team>
+ADABLOCK_DEVICE void guard(Tile<Team>& tile, const Problem<float>& p, int n, float (&step)[Team::kRows],
+                           const float (&variance)[Team::kRows]) {
+  const int block = Team::block();
+  const Scalars<float>& scalars = *p.scalars;
+  Squares<float> squares{0, 0, 0};
+  float adams[Team::kRows];
+#pragma unroll
+  for (int r = 0; r < Team::kRows; ++r) {
+    const int i = Team::coordinate(r);
+    const float direction = i < n ? p.direction[tile.origin[block] + i * p.inner] : 0;
+    const float least = direction * scalars.lower;
+    step[r] = unless_unseen(step[r], variance[r], scalars);
+    adams[r] = adams_step(direction, variance[r], scalars);
+    squares = {squares.step + step[r] * step[r], squares.adams + adams[r] * adams[r], squares.least + least * least};
+  }
+  squares = {Team::total(squares.step), Team::total(squares.adams), Team::total(squares.least)};
+  const float cut = squares.cut(scalars);
+#pragma unroll
+  for (int r = 0; r < Team::kRows; ++r) {
+    tile.vector[block][Team::coordinate(r)] = squares.is_solved() ? step[r] * cut : adams[r];
+  }
+  if (Team::owns(0)) tile.is_solved[block] = squares.is_solved();
+}
+
 // Without the second bound, the compiler spills registers of the small kernels to fit more groups on a processor.
 template <class Team>
 __global__ void __launch_bounds__(Team::kThreads, Team::kSize <= 8 ? 6 : 0)
@@ -137,10 +163,7 @@ __global__ void __launch_bounds__(Team::kThreads, Team::kSize <= 8 ? 6 : 0)
     }
 
     share.reflect_back(tile, n);
-#pragma unroll
-    for (int r = 0; r < Team::kRows; ++r) {
-      tile.vector[block][Team::coordinate(r)] = unless_unseen(share.vector[r], variance[r], *p.scalars);
-    }
+    guard(tile, p, n, share.vector, variance);
     tile.store(p, segment, first);
   }
 }

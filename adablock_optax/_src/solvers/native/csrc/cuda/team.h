@@ -9,6 +9,7 @@
 #include <cuda_runtime.h>
 
 #include <cmath>
+#include <cstring>
 
 #include "problem.h"
 
@@ -26,6 +27,13 @@ ADABLOCK_INLINE float abs(float a) { return ::fabsf(a); }
 ADABLOCK_INLINE float copysign(float a, float b) { return ::copysignf(a, b); }
 ADABLOCK_INLINE float nearest(float a) { return ::rintf(a); }
 ADABLOCK_INLINE float as_signed(uint32_t bits) { return static_cast<float>(static_cast<int32_t>(bits)); }
+ADABLOCK_INLINE float masked(float a, int32_t mask) {
+  int32_t bits;
+  memcpy(&bits, &a, sizeof(bits));
+  bits &= mask;
+  memcpy(&a, &bits, sizeof(bits));
+  return a;
+}
 
 // An int that is known at compile time. An array stays in registers only if every index into it is one.
 template <int n>

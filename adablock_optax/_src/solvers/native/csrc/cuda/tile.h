@@ -24,6 +24,7 @@ struct Tile {
   Vectors lift;                // As in algorithm/lift.h, or 0 for a coordinate that has had no gradient.
   Vectors weight;              // Of each row's reflector.
   float unit[kBlocks];
+  bool is_solved[kBlocks];
 
   // Takes the blocks from `first` on. Places past the segment's end repeat its last block.
   ADABLOCK_DEVICE void load(const Problem<float>& p, const Segment& segment, int64_t first) {
@@ -49,7 +50,7 @@ struct Tile {
     for_each_coordinate(p, segment.size, [&](int block, int i, int64_t at) {
       if (first + block >= segment.count) return;
       p.result[at] = vector[block][i];
-      if (p.peaks) p.new_peaks[at] = peaks[block][i];
+      if (p.peaks) p.new_peaks[at] = is_solved[block] ? peaks[block][i] : p.peaks[at];
     });
     __syncthreads();
   }
@@ -73,13 +74,14 @@ struct Tile {
     constexpr int kInFlight = Team::kSize < 16 ? Team::kSize : 16;
     const int slots = n / 2 + 1, width = kBlocks * slots, batches = (n + kInFlight - 1) / kInFlight;
     const int64_t stride = p.inner * p.slots;
+    const float kept = p.scalars->kept;
 #pragma unroll 1
     for (int index = threadIdx.x; index < batches * width; index += Team::kThreads) {
       const int top = index / width * kInFlight, block = index % width / slots, k = index % slots;
       const float* const from = p.moment + origin[block] * p.slots + top * stride + k;
       float values[kInFlight];
 #pragma unroll
-      for (int r = 0; r < kInFlight; ++r) values[r] = top + r < n ? from[r * stride] : 0;
+      for (int r = 0; r < kInFlight; ++r) values[r] = top + r < n ? from[r * stride] * (k == 0 ? 1 : kept) : 0;
 #pragma unroll
       for (int r = 0; r < kInFlight; ++r) {
         if (top + r < n && k < slots_needed(n, top + r)) matrix[block][place_of_slot(n, top + r, k)] = values[r];
