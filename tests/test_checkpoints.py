@@ -73,12 +73,12 @@ def test_resumes_on_another_solver_and_device_count(first, second, tmp_path):
         (ab.Groups(np.arange(324).reshape(18, 18) // 2), ab.Groups(np.arange(324).reshape(18, 18) % 162)),
     ],
 )
-def test_state_from_another_partition_is_refused(saved, asked):
+def test_state_from_another_partition_is_refused_outside_jit(saved, asked):
     params, tx = jnp.ones((18, 18)), ab.adablock(0.1, partition=asked)
     state = through_flax(ab.adablock(0.1, partition=saved).init(params), tx.init(params), None)
     with pytest.raises(ValueError, match="another partition"):
         tx.update(params, state)
-    assert np.isnan(jax.jit(tx.update)(params, state)[0]).all()
+    np.testing.assert_allclose(*(jax.jit(tx.update)(params, own)[0] for own in (state, tx.init(params))))
 
 
 # Each fixture is the state after the first 12 of its 16 gradients. They are never written again.

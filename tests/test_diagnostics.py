@@ -10,7 +10,7 @@ import pytest
 import adablock_optax as ab
 from tests import reference
 from tests.family import every_optimizer, make, take_steps, tree
-from tests.helpers import normal, relative, run, step_errors
+from tests.helpers import normal, relative, run, size_ratios, step_errors
 
 
 def correlated(steps, seed=0):
@@ -86,20 +86,60 @@ def test_the_wrong_state_or_partition_is_refused():
         ab.diagnostics(make("adablock").init(tree()), block_size=5)
 
 
-@pytest.mark.parametrize("steps", [0, 3, 500])
-def test_from_adam_keeps_the_corrected_moments_and_the_schedules_place(steps):
-    schedule = optax.cosine_decay_schedule(0.1, 1000)
-    _, old = run(optax.adamw(schedule), {"w": correlated(steps)}, params={"w": jnp.ones((6, 3))})
-    state = ab.from_adam(old, ab.adablockw(schedule).init({"w": jnp.ones((6, 3))}))
-    moments, count = state[0], min(steps, 10)
-    assert (moments.count, state[-1].count) == (count, steps)
+@pytest.mark.parametrize(
+    ("steps", "adams", "ours", "given"),
+    [
+        (0, (0.9, 0.999), (0.9, 0.999), False),
+        (3, (0.9, 0.999), (0.9, 0.999), False),
+        (500, (0.9, 0.999), (0.9, 0.999), False),
+        (30, (0.95, 0.95), (0.95, 0.95), False),
+        (30, (0.95, 0.95), (0.95, 0.95), True),
+        (30, (0.95, 0.999), (0.8, 0.9), True),
+    ],
+)
+def test_from_adam_keeps_the_corrected_moments_and_the_schedules_place(steps, adams, ours, given):
+    """The first step does the conversion. With no gradient, it adds nothing to the moments but one to the count."""
+    schedule, params = optax.cosine_decay_schedule(0.1, 1000), {"w": jnp.ones((6, 3))}
+    _, old = run(optax.adamw(schedule, *adams), {"w": correlated(steps)}, params=params)
+    tx = ab.adablock(schedule, *ours)
+    state = ab.from_adam(old, tx.init(params), **(dict(zip(("b1", "b2"), adams, strict=True)) if given else {}))
+    moments, count = tx.update({"w": None}, state)[1][0], min(steps, 10)
+    assert (moments.count, state[-1].count) == (count + 1, steps)
     assert not moments.nu["w"][..., 1:].any()
-    chex.assert_trees_all_close(
-        *relative(moments.nu["w"][..., 0] * (1 - 0.999**steps), old[0].nu["w"] * (1 - 0.999**count)), rtol=0, atol=1e-4
-    )
-    chex.assert_trees_all_close(
-        *relative(moments.mu["w"] * (1 - 0.9**steps), old[0].mu["w"] * (1 - 0.9**count)), rtol=0, atol=1e-5
-    )
+    found, expected = (moments.mu["w"], moments.nu["w"][..., 0]), (old[0].mu["w"], old[0].nu["w"])
+    for new, adam, new_rate, adams_rate in zip(found, expected, ours, adams, strict=True):
+        chex.assert_trees_all_close(
+            *relative(new * (1 - adams_rate**steps), adam * (1 - new_rate**count)), rtol=0, atol=1e-4
+        )
+
+
+@pytest.mark.parametrize("bits", [8, 32])
+@pytest.mark.parametrize("steps", [30, 300])
+def test_from_adam_needs_no_decays(steps, bits):
+    gradients = normal(steps + 30, 32, 8)
+    adam, ours = optax.adam(1.0, b2=0.95), ab.adablock(1.0, b2=0.95, nu_bits=bits)
+    _, old = run(adam, gradients[:steps])
+    found = run(ours, gradients[steps:], ab.from_adam(old, ours.init(gradients[0])))[0]
+    ratios = size_ratios(found, run(adam, gradients[steps:], old)[0])
+    assert 0.7 < ratios.min() <= ratios.max() < 1.4
+
+
+@pytest.mark.parametrize(
+    "old", [optax.adamax(1.0), optax.contrib.adopt(1.0), optax.adam(1.0)], ids=["adamax", "adopt", "adam"]
+)
+def test_from_adam_gives_a_sane_step_or_refuses_what_only_looks_like_adams_state(old, request):
+    ours, refused = ab.adablock(1.0), []
+    for scale in (1e-4, 1e-2, 1, 100, 1e4):
+        gradients = scale * normal(1001, 32, 8)
+        arguments = run(old, gradients[:-1])[1], ours.init(gradients[0])
+        try:
+            ab.from_adam(*arguments)
+        except ValueError as error:
+            assert "Adamax or ADOPT" in str(error)
+            refused.append(scale)
+        step = run(ours, gradients[-1:], jax.jit(ab.from_adam)(*arguments))[0]
+        assert 0.09 < np.sqrt(np.mean(step**2)) < 1
+    assert refused == {"adamax": [1e-4, 1e-2, 1e4], "adopt": [1e-4, 1e-2], "adam": []}[request.node.callspec.id]
 
 
 @pytest.mark.parametrize("shared", [0, 3], ids=["independent", "correlated"])

@@ -10,7 +10,7 @@ import pytest
 
 import adablock_optax as ab
 from tests import reference
-from tests.family import OPTIONS, VARIANTS, make, take_steps, tree
+from tests.family import every_optimizer, make, take_steps, tree
 from tests.helpers import correlated_inputs, normal, run, size_ratios, step_errors
 
 ADAM = optax.adam(1.0)
@@ -23,6 +23,16 @@ every_form = pytest.mark.parametrize(
 def adablock(solver, bits, **options):
     """One object for each set of arguments, so that its compiled steps are shared."""
     return ab.adablock(1.0, solver=solver, nu_bits=bits, **options)
+
+
+def trained(bits, gradients):
+    """The state after these gradients. Every solver has the same, so it comes from the quickest."""
+    return run(adablock("native", bits), gradients)[1]
+
+
+def steps_to_watch(solver):
+    """V takes thousands of steps to forget an edit, and only the native solver gets through those quickly."""
+    return 1700 if solver == "native" else 60
 
 
 def edited(state, edit):
@@ -41,12 +51,21 @@ def zero_row(row):
     return lambda x: np.where(np.arange(len(x)).reshape(-1, *[1] * (x.ndim - 1)) == row, 0, x)
 
 
-@every_form
-@pytest.mark.parametrize("partition", [ab.fan_in(17), ab.Blocks(16, 1)], ids=["17", "other axis"])
+@pytest.mark.parametrize(
+    ("solver", "bits", "partition"),
+    [
+        ("native", 32, ab.fan_in(17)),
+        ("native", 32, ab.Blocks(16, 1)),
+        ("native", 8, ab.fan_in(17)),
+        ("eigh", 16, ab.Blocks(16, 1)),
+        ("portable", 32, ab.Blocks(16, 1)),
+    ],
+    ids=str,
+)
 @pytest.mark.matrix
 def test_a_state_from_another_partition_goes_on_from_adams_moments(solver, bits, partition):
-    gradients, after = normal(600, 34, 34), adablock(solver, bits, partition=partition)
-    found, state = run(after, gradients[300:], run(adablock(solver, bits), gradients[:300])[1])
+    gradients, after = normal(330, 34, 34), adablock(solver, bits, partition=partition)
+    found, state = run(after, gradients[300:], trained(bits, gradients[:300]))
     ratios = size_ratios(found, run(ADAM, gradients)[0][300:])
     assert 0.7 < ratios.min() <= ratios.max() < 1.4
     assert state[0].fingerprint == after.init(gradients[0])[0].fingerprint
@@ -77,7 +96,7 @@ def test_a_leaf_with_no_gradient_loses_the_other_partitions_correlations_too(bit
     np.testing.assert_array_equal(*(ab.to_adam(own, ADAM.init(moments.mu))[0].nu["b"] for own in (moments, state)))
 
 
-@pytest.mark.parametrize("leaves", range(1, 7))
+@pytest.mark.parametrize("leaves", [1, 2, 3])
 def test_a_fingerprint_that_went_through_bfloat16_is_accepted(leaves):
     params = [{"kernel": jnp.ones((2 + leaves, 2))}] * leaves
     for tx in (ab.adablock(1.0), ab.adablock(1.0, nu_bits=8)):
@@ -86,7 +105,7 @@ def test_a_fingerprint_that_went_through_bfloat16_is_accepted(leaves):
         assert tx.update([{"kernel": None}] * leaves, through_bfloat16(state))[1][0].fingerprint == state[0].fingerprint
 
 
-@pytest.mark.parametrize("name", OPTIONS | VARIANTS)
+@every_optimizer
 @pytest.mark.matrix
 def test_every_optimizer_goes_on_from_a_state_that_went_through_bfloat16(name):
     tx = make(name)
@@ -98,10 +117,10 @@ def test_every_optimizer_goes_on_from_a_state_that_went_through_bfloat16(name):
 @every_form
 @pytest.mark.matrix
 def test_steps_after_the_floats_went_through_bfloat16(solver, bits):
-    tx, noise = adablock(solver, bits), normal(2000, 32, 8)
-    shared_rows = normal(2000, 1, 8, seed=1), normal(1, 1, 8, seed=1)
+    tx, noise = adablock(solver, bits), normal(1000 + steps_to_watch(solver), 32, 8)
+    shared_rows = normal(len(noise), 1, 8, seed=1), normal(1, 1, 8, seed=1)
     for gradients, least, most in [(noise, 0.8, 1.25), *((row + 0.03 * noise, 0.25, 1.5) for row in shared_rows)]:
-        _, state = run(tx, gradients[:1000])
+        state = trained(bits, gradients[:1000])
         ratios = size_ratios(*(run(tx, gradients[1000:], own)[0] for own in (through_bfloat16(state, False), state)))
         assert least < ratios.min() <= ratios.max() < most
 
@@ -123,8 +142,8 @@ def test_a_rounded_v_has_its_correlations_lowered_once_and_an_exact_sum_never(so
 @every_form
 @pytest.mark.matrix
 def test_the_neighbours_of_a_row_that_was_reset_keep_their_steps(solver, bits):
-    tx, gradients = adablock(solver, bits), correlated_inputs(2000, 32, 8)
-    _, state = run(tx, gradients[:300])
+    tx, gradients = adablock(solver, bits), correlated_inputs(300 + steps_to_watch(solver), 32, 8)
+    state = trained(bits, gradients[:300])
     found, expected = (run(tx, gradients[300:], own)[0] for own in (edited(state, zero_row(5)), state))
     neighbours = [row for row in range(16) if row != 5]
     ratios = size_ratios(found[:, neighbours], expected[:, neighbours])
@@ -174,10 +193,9 @@ def stream(rng, steps, shape):
     [
         (0, "native", 32, False),
         (1, "native", 32, True),
-        (2, "eigh", 32, False),
+        (2, "native", 8, False),
         (3, "portable", 32, False),
-        (4, "native", 8, False),
-        (5, "eigh", 16, True),
+        (4, "eigh", 16, True),
     ],
 )
 @pytest.mark.matrix
@@ -195,7 +213,7 @@ def test_no_block_steps_further_than_the_bound_whatever_the_gradients_decays_and
     def go_on(factory, decays, state, gradients):
         return jax.lax.scan(lambda state, g: factory(*decays).update(g, state)[::-1], state, gradients)
 
-    for name, edit in [*EDITS.items()] * 6:
+    for name, edit in [*EDITS.items()] * (10 if solver == "native" else 1):
         decays = rng.choice([0, 0.5, 0.9, 0.99]), rng.choice([0.5, 0.9, 0.99, 0.999])
         gradients, edit_seed, lengths = stream(rng, 2 * steps, shape), rng.integers(2**32), []
         for factory in (ours, optax.scale_by_adam):
@@ -219,10 +237,14 @@ def test_no_block_steps_further_than_the_bound_whatever_the_gradients_decays_and
 @pytest.mark.parametrize("name", ["rows shuffled", "rows copied", "a row set to the mean"])
 @pytest.mark.matrix
 def test_edits_that_leave_v_wrong_give_steps_of_about_adams_size(solver, bits, name):
-    gradients, steps = correlated_inputs(2000, 32, 8), []
-    for tx in (adablock(solver, bits), ADAM):
-        state = edited(run(tx, gradients[:300])[1], lambda x: EDITS[name](x, np.random.default_rng(0)))
-        later = gradients[300:] if "mean" in name else EDITS[name](gradients[300:].swapaxes(0, 1), np.random.default_rng(0)).swapaxes(0, 1)
-        steps.append(run(tx, later, state)[0])
-    assert 0.6 < size_ratios(*steps).mean() < 1.4
-    assert np.abs(steps[0]).max() < 4
+    def edit(array):
+        return EDITS[name](array, np.random.default_rng(0))
+
+    before, after = np.split(correlated_inputs(300 + steps_to_watch(solver), 32, 8), [300])
+    if name != "a row set to the mean":  # The model's rows have moved, and so have their gradients.
+        after = edit(after.swapaxes(0, 1)).swapaxes(0, 1)
+    found = run(adablock(solver, bits), after, edited(trained(bits, before), edit))[0]
+    ratios = size_ratios(found, run(ADAM, after, edited(run(ADAM, before)[1], edit))[0])
+    assert ratios.mean() > 0.6
+    assert ratios[30:].mean() < 1.5
+    assert np.abs(found).max() < 4

@@ -188,7 +188,7 @@ def test_extreme_gradients_spoil_no_other_block(solver):
     expected = reference.directions(gradients[..., :3], reference.runs((4, 3), 4, 0), eps=1e-30)
     assert step_errors(found[..., :3], expected)[10:].max() < 1e-2
     assert not found[..., 3:5].any()
-    assert np.isnan(found[3:, :, 5:]).all()
+    assert (np.isnan(found[3:, :, 5:]) == (np.arange(4) == 1)[:, None]).all()
 
 
 @pytest.mark.several_devices

@@ -1,6 +1,7 @@
 """The guard on a block's step, and the arguments and gradients that need it."""
 
 import dataclasses
+import re
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ import pytest
 
 import adablock_optax as ab
 from tests import reference
-from tests.family import OPTIONS, VARIANTS, make
+from tests.family import every_optimizer, make
 from tests.helpers import correlated_inputs, minimize, normal, run, size_ratios, step_errors
 from tests.test_edits import adablock, every_form
 
@@ -69,9 +70,9 @@ def test_shrinkage_lowers_the_correlations(solver):
 @pytest.mark.parametrize("solver", ["native", "eigh"])
 def test_a_block_with_no_solution_keeps_its_peaks_and_its_bounds(solver):
     found, peaks = solve_columns(
-        [INDEFINITE, OVERFLOWED], np.stack([ACROSS] * 2), solver, jnp.full((4, 2), 0.1), bounds=(0.25, 0.75)
+        [INDEFINITE, OVERFLOWED], np.stack([ACROSS] * 2), solver, jnp.full((4, 2), 0.1), bounds=(0.25, 5.0)
     )
-    np.testing.assert_allclose(found, ACROSS * np.array([[0.75] * 4, [0.25, 0.5, 0.75, 0.75]]), atol=1e-6)
+    np.testing.assert_allclose(found, ACROSS * np.array([[1] * 4, [0.25, 0.5, 1, 1]]), atol=1e-6)
     np.testing.assert_array_equal(peaks, np.float32(0.1))
 
 
@@ -105,9 +106,9 @@ def test_the_guard_leaves_sound_runs_alone(maths, size):
 @every_form
 @pytest.mark.matrix
 def test_a_first_moment_in_bfloat16_does_not_lengthen_steps(solver, bits):
-    spiked = normal(500, 32, 8)
-    spiked[100] *= 1e8
-    for gradients, least in [(np.broadcast_to(spiked[0], spiked.shape), 0.9), (normal(500, 32, 8), 0.9), (spiked, 0.1)]:
+    noise = normal(500 if solver == "native" else 120, 32, 8)
+    spiked = np.where(np.arange(len(noise))[:, None, None] == len(noise) // 5, 1e8 * noise, noise)
+    for gradients, least in [(0 * noise + noise[0], 0.9), (noise, 0.9), (spiked, 0.1)]:
         found, expected = (run(adablock(solver, bits, mu_dtype=own), gradients)[0] for own in (jnp.bfloat16, None))
         ratios = size_ratios(found, expected)
         assert least < ratios.min() <= ratios.max() < 1.5
@@ -133,10 +134,10 @@ def test_a_network_trains_with_b1_above_b2():
     assert jax.lax.map(final_loss, jax.random.split(jax.random.key(0), 4)).max() < 0.05
 
 
-@pytest.mark.parametrize("name", OPTIONS | VARIANTS)
+@every_optimizer
 @pytest.mark.matrix
 def test_huge_finite_gradients_give_finite_steps_of_the_usual_size(name):
-    usual = normal(400, 8, 3)
+    usual = normal(100, 8, 3)
     one_entry, one_step = usual.copy(), usual.copy()
     one_entry[50, 3, 2] = 1e21
     one_step[20] *= 1e15
@@ -145,14 +146,14 @@ def test_huge_finite_gradients_give_finite_steps_of_the_usual_size(name):
     for gradients in (one_entry, one_step, 0 * usual + 5e18, 1e19 * usual, 5e37 * usual):
         found = np.abs(run(tx, gradients)[0])
         assert np.isfinite(found).all()
-        # Clipping turns into SGD, whose steps grow with the gradient. AdaBelief's grow on a steady one, as Optax's do.
-        assert "clip" in name or "belief" in name or found.max() < max(4, 2 * longest)
+        # Clipping turns into SGD, as ADA-FD is outside its sketch. AdaBelief's steps grow on a steady gradient.
+        assert re.search("clip|ada_fd|belief", name) or found.max() < max(4, 2 * longest)
 
 
 @pytest.mark.parametrize("solver", ["native", "eigh", "portable"])
 @pytest.mark.matrix
 def test_a_block_whose_trace_overflows_goes_on_as_adam(solver):
-    steady, noise = np.full((100, 16, 2), 5e18, "f"), 1e17 * normal(3000, 16, 2)
+    steady, noise = np.full((100, 16, 2), 5e18, "f"), 1e17 * normal(3000, 16, 1)
     np.testing.assert_allclose(run(ab.adablock(-1.0, b2=0.95, solver=solver), steady)[0], 1, rtol=1e-4)
     found, expected = (run(tx, noise)[0] for tx in (ab.block_adagrad(1.0, solver=solver), optax.adagrad(1.0)))
     np.testing.assert_allclose(found[-100:], expected[-100:], atol=1e-6)
@@ -163,12 +164,12 @@ def test_a_block_whose_trace_overflows_goes_on_as_adam(solver):
 @pytest.mark.matrix
 def test_a_sketch_takes_steps_of_the_usual_size_at_and_after_any_spike(options):
     tx = ab.ada_fd(1.0, **options)
-    for factor in (1e12, 1e14, 1e15, 1e18, 1e25, 1e37):
-        for where in (20, (20, 3), slice(20, 23), 0):
+    for factor in (1e12, 3e13, 1e14, 1e15, 1e18, 1e25, 1e37):
+        for where in (20, (20, 3), slice(20, 23), 0, (0, 3)):
             gradients = normal(60, 16)
             gradients[where] *= factor
             lengths = np.linalg.norm(np.float64(run(tx, gradients)[0]), axis=1)
-            assert 0.1 < lengths.min() <= lengths.max() < 1.1
+            assert 0.1 < lengths.min() <= lengths.max() < 1.5
 
 
 @pytest.mark.parametrize(

@@ -154,11 +154,15 @@ def test_a_state_left_in_bfloat16_is_widened(name):
     chex.assert_trees_all_equal(*relative(found, expected))
 
 
-@pytest.mark.parametrize(("steps", "tolerance"), [(10**5, 0.02), (10**6, 0.7)])
-def test_the_drift_of_a_float32_sum_is_as_documented(steps, tolerance):
+@pytest.mark.parametrize(("solver", "b1"), [("native", None), ("eigh", 0.9)], ids=["adagrad", "adafom"])
+def test_a_float32_sum_of_a_million_steps_drifts_by_under_2_percent(solver, b1):
     root = reference.matrix_root(reference.with_spectrum(np.random.default_rng(0), np.geomspace(1e-4, 1, 16)))
-    gradients, tx = (normal(steps, 16) @ root).astype("f"), ab.block_adagrad(-1.0, partition=ab.Full())
+    gradients = (normal(10**6, 16) @ root).astype("f")
+    moments = ab.block_moments(b1, None, partition=ab.Full(), bias_correction=False, solver=solver)
+    tx = optax.chain(moments, ab.precondition(solver=solver))
     summed = jax.lax.scan(lambda s, g: (tx.update(g, s)[1], None), tx.init(gradients[0]), gradients[:-50])[0]
     updates, exact = run(tx, gradients[-50:], summed)[0], gradients.astype(float)
-    expected = np.linalg.solve(reference.matrix_root(exact.T @ exact), exact[-50:].T).T
-    assert step_errors(updates, expected).max() < tolerance
+    weights = 1.0 * (np.arange(500) == 0) if b1 is None else (1 - b1) * b1 ** np.arange(500)
+    directions = np.array([weights[::-1] @ exact[end - 500 : end] for end in range(10**6 - 49, 10**6 + 1)])
+    expected = np.linalg.solve(reference.matrix_root(exact.T @ exact), directions.T).T
+    assert step_errors(updates, expected).max() < 0.02

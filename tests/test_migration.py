@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 import adablock_optax as ab
 from tests import reference
 from tests.family import take_steps, tree
-from tests.helpers import normal, relative, run, step_errors
+from tests.helpers import normal, relative, run, size_ratios, step_errors
 from tests.test_encoding import correlated
 from tests.test_sharding import assert_sharded_like, both_meshes
 
@@ -128,7 +128,7 @@ def test_a_v_that_was_rounded_to_bfloat16_becomes_codes():
     assert 0.2 < np.linalg.norm(found) / np.linalg.norm(true) < 2
 
 
-@pytest.mark.parametrize(("scale", "measured"), [(1, False), (300, True)])
+@pytest.mark.parametrize(("scale", "measured"), [(0.01, False), (100, False), (300, True)])
 def test_layers_added_and_removed(scale, measured):
     def layers(steps, **scales):
         return {
@@ -144,6 +144,46 @@ def test_layers_added_and_removed(scale, measured):
     chex.assert_trees_all_close(*relative(found["a"], run(tx, layers(40, a=1, c=1), state)[0]["a"]), rtol=0, atol=1e-4)
     for name, steps in found["b"].items():
         assert np.sqrt(np.mean(steps[20:] ** 2) / np.mean(found["a"][name] ** 2)) == pytest.approx(1, abs=0.3)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("adablock", {}),
+        ("adablock", {"solver": "eigh"}),
+        ("adablock", {"nu_bits": 8}),
+        ("adablock", {"nu_bits": 16, "solver": "portable"}),
+        ("block_amsgrad", {}),
+        ("block_adagrad", {}),
+    ],
+    ids=str,
+)
+@pytest.mark.matrix
+def test_an_added_leaf_measures_its_variances_and_then_takes_block_steps(name, options):
+    def layer(steps, seed):
+        return {"kernel": normal(steps, 4, 40, seed=seed), "bias": normal(steps, 160, seed=seed + 1)}
+
+    tx, later = getattr(ab, name)(1.0, **options), {"old": layer(60, 2), "new": optax.tree.scale(0.01, layer(60, 4))}
+    _, state = run(getattr(ab, name)(1.0, **options | {"solver": "native"}), {"old": layer(1000, 0)})
+    state = ab.migrate(state, tx.init(jax.tree.map(lambda x: x[0], later)))
+    steps, end = run(tx, later, state)
+    for leaf, own in steps["new"].items():
+        ratios = size_ratios(own, steps["old"][leaf])[5:]
+        assert 0.7 < ratios.min() <= ratios.max() < (2 if "amsgrad" in name else 1.6)  # A new leaf has no peaks yet.
+    correlations = end[0].codes if "nu_bits" in options else jax.tree.map(lambda x: x[..., 1:], end[0].nu)
+    assert correlations["new"]["kernel"].any()
+    assert all(np.isfinite(value) for value in ab.diagnostics(state).values())
+
+
+def test_an_added_leafs_variances_are_adams_while_they_are_measured():
+    tx, gradients = ab.adablock(1.0), {"a": normal(70, 4, 2), "b": normal(70, 4, 2, seed=1)}
+    _, state = run(tx, {"a": gradients["a"][:67]})
+    first = jax.tree.map(lambda x: x[0], gradients)
+    _, state = run(tx, jax.tree.map(lambda x: x[67:], gradients), ab.migrate(state, tx.init(first)))
+    expected = np.tensordot(
+        0.1 * 0.9 ** np.arange(3)[::-1] * (1 - 0.999 ** np.arange(65, 68)), gradients["b"][67:] ** 2, 1
+    )
+    np.testing.assert_allclose(ab.to_adam(state, optax.adam(1.0).init(first))[0].nu["b"], expected, rtol=1e-3)
 
 
 def test_a_run_adopts_traced_axes_under_nnx():
@@ -181,12 +221,12 @@ def test_a_sharded_state_stays_sharded(kind):
     chex.assert_trees_all_close(*relative(found, expected), rtol=0, atol=1e-4)
 
 
-def test_the_wrong_partition_gives_nan_under_jit():
-    params, tx = jnp.ones((18, 2)), ab.adablock(0.1, block_size=4)
-    moved = jax.jit(ab.migrate, static_argnames=("old", "new"))(
-        ab.adablock(0.1, block_size=17).init(params), tx.init(params), new=ab.fan_in(4)
-    )
-    assert np.isnan(tx.update(params, moved)[0]).all()
+def test_with_the_wrong_partition_only_the_diagonal_is_kept_under_jit():
+    gradients, tx = correlated(20, 18, 2), ab.block_amsgrad(0.1, block_size=4)
+    _, state = run(ab.block_amsgrad(0.1, block_size=17), gradients)
+    moved = jax.jit(ab.migrate, static_argnames=("old", "new"))(state, tx.init(gradients[0]), new=ab.fan_in(4))
+    np.testing.assert_array_equal(moved[0].nu[..., 0], state[0].nu[..., 0])
+    assert not moved[0].nu[..., 1:].any() and not moved[1].peaks.any()
 
 
 @pytest.mark.parametrize(

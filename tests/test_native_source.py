@@ -7,6 +7,7 @@ import shutil
 import subprocess
 
 import cpuinfo
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -85,15 +86,53 @@ def coded_problems(sizes):
 
 
 @functools.cache
+def guarded_problems():
+    """In the form of `problems`. Each leaf has a step to cut back, an indefinite V, an overflow and a new leaf's V."""
+    rng, cases, reach, kept = np.random.default_rng(0), [], 2, 0.99
+    for size, amsgrad in itertools.product((3, 16, 33), (0, 1)):
+        variances, ones, identity = rng.uniform(1, 2, size), np.ones((size, size)), np.eye(size)
+        overflowed = np.diag([np.inf, *variances[1:]])
+        matrices = [0.98 * ones + 0.02 * identity, 2 * ones - identity, overflowed, -np.diag(variances)]
+        directions, peaks = rng.normal(size=(4, size)), np.full((4, size), 1e-3)
+        results = directions / (np.sqrt(2 * np.abs([np.diag(matrix) for matrix in matrices])) + 0.01)
+        lowered = matrices[0] * (kept + (1 - kept) * identity)
+        free, solved_peaks = reference.solve(2 * lowered, directions[0], 0.01, peaks=peaks[0])
+        results[0] = free * min(1, max(reach, np.linalg.norm(results[0])) / np.linalg.norm(free))
+        moment = np.ravel([reference.pack(matrix, size // 2 + 1) for matrix in matrices])
+        header = np.array([4, size, 1, size, size // 2 + 1, amsgrad, amsgrad, 0], np.int64)
+        arrays = [[2, 0.01, 0, np.inf, reach, kept], moment, directions.ravel(), *[peaks.ravel()] * amsgrad]
+        expected = [results.ravel(), *[solved_peaks, peaks[1:].ravel()] * amsgrad]
+        cases.append((header, np.concatenate(arrays), np.concatenate(expected), None))
+    return cases
+
+
+@functools.cache
 def additions(sizes, wide):
-    """Updates of V in floats, in the form of `problems`. Wide leaves have more blocks than the CPU has rings."""
+    """Updates of V in floats, in the form of `problems`. Wide leaves have more blocks than the CPU has rings.
+
+    In turn, V is sound, has weights that were reset, is rounded, is of another partition, and is a new leaf's.
+    """
     rng, cases = np.random.default_rng(0), []
-    for size, inner in itertools.product(sizes, (1, 3, None) if wide else (1, 3)):
+    for index, (size, inner) in enumerate(itertools.product(sizes, (1, 3, None) if wide else (1, 3))):
         shape = (2, rng.integers(size, 3 * size + 1), inner) if inner else (1, size + size // 3, 3000 // size)
         gradients, blocks = rng.normal(size=(2, *shape)), reference.runs(shape, size, 1)
-        old, new = (reference.packed_sums(own, blocks, 0.9, 0.1).ravel() for own in (gradients[:1], gradients))
+        old, product = (reference.packed_sums(gradient[None], blocks) for gradient in gradients)
+        kept, rates, is_variance = old, list(RATES), np.arange(old.shape[-1]) == 0
+        match index % 5:
+            case 1:
+                alive = rng.random(shape) < 0.8
+                old, kept = old * alive[..., None], reference.packed_sums(gradients[:1] * alive, blocks)
+            case 2:
+                old = old.astype(jnp.bfloat16).astype(float)
+                kept = old * np.where(is_variance, 1, 1 - size**0.5 / 256)
+            case 3:
+                kept, rates[2:4] = old * is_variance, (0, 0.25)
+            case 4:
+                old, rates[4] = -old, -0.5
+                kept = (old - 0.6 / 0.9 * product) * is_variance
         header = np.array([*shape, size, 0, 0, 0, 0], np.int64)
-        cases.append((header, np.concatenate([RATES, old, gradients[1].ravel()]), new, None))
+        arrays = np.concatenate([rates, old.ravel(), gradients[1].ravel()])
+        cases.append((header, arrays, np.ravel(0.9 * kept + 0.1 * product), 1e-5 if index % 5 == 2 else None))
     return cases
 
 
@@ -113,9 +152,9 @@ def check_codes(command, dtype, sizes):
 
 def check(command, dtype="float32", sizes=SIZES, wide=True):
     check_codes(command, dtype, sizes)
-    cases = (
-        additions(sizes, wide) + problems(sizes, False) + (problems((3, 16, 33), True) if dtype == "float32" else [])
-    )
+    cases = additions(sizes, wide) + problems(sizes, False) + guarded_problems()
+    if dtype == "float32":
+        cases += problems((3, 16, 33), True)
     stream = b"".join(header.tobytes() + arrays.astype(dtype).tobytes() for header, arrays, _, _ in cases)
     done = subprocess.run([*command, dtype], input=stream, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()

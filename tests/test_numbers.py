@@ -64,13 +64,14 @@ def test_coordinates_with_no_gradient_never_move(method):
 
 @methods
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_one_bad_value_touches_only_its_block(method, bad):
+def test_one_bad_value_spoils_only_its_weight_and_leaves_its_block_adams_steps(method, bad):
     gradients = normal(6, 2 * SIZE, 70)
     expected, _ = run(method(), gradients)
     gradients[3, 5, 33] = bad
-    expected = expected.copy()
-    expected[3:, :SIZE, 33] = np.nan
-    np.testing.assert_array_equal(run(method(), gradients)[0], expected)
+    found, adams = (np.array(run(tx, gradients)[0]) for tx in (method(), optax.adam(1.0)))
+    np.testing.assert_allclose(found[3:, :SIZE, 33], adams[3:, :SIZE, 33], rtol=1e-4)
+    found[3:, :SIZE, 33] = expected[3:, :SIZE, 33]
+    np.testing.assert_array_equal(found, expected)
 
 
 @every_solver

@@ -5,7 +5,6 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 
 import adablock_optax as ab
@@ -21,15 +20,13 @@ by_resolvents = pytest.mark.parametrize("solver", ["native", "portable"])
 
 @jax.jit(static_argnames="solver")
 def step_from(nu, directions, solver, eps, bounds):
-    size, stages = directions.shape[-1], [ab.clip_spectrum(*bounds)] if bounds else []
-    moments = ab.block_moments(0.5, None, partition=ab.Blocks(size, 1), bias_correction=False)
-    tx = optax.chain(moments, *stages, ab.precondition(eps, solver=solver))
-    first, *rest = tx.init(directions)
-    return tx.update(0 * directions, (first._replace(mu=2 * directions, nu=nu), *rest))[0]
+    layout, one = ab.Blocks(directions.shape[-1], 1).layout(directions.shape), jnp.ones((), directions.dtype)
+    pending = ab.Pending(directions, one, nu, one, layout, directions.dtype, bounds)
+    return ab.precondition(eps, solver=solver).update(pending, ab.PreconditionState(None))[0]
 
 
 def solve(matrices, directions, solver, eps=0.0, bounds=None):
-    """One step from a given V, with a gradient that leaves V as it is."""
+    """The solve alone, with no limit on the length of its result."""
     nu = np.array([reference.pack(matrix, len(matrix) // 2 + 1) for matrix in matrices], directions.dtype)
     return np.asarray(step_from(nu, directions, solver, eps, bounds))
 

@@ -57,7 +57,7 @@ def test_clip_and_mask_commute_and_share_one_solve():
         results.append(run(tx, gradients)[0])
         params = [x[0] for x in gradients]
         compiled = jax.jit(tx.update).lower(params, tx.init(params)).compile().as_text()
-        assert compiled.count('custom_call_target="adablock_solve"') == 2
+        assert compiled.count('custom_call_target="adablock_solve"') == 4  # Each leaf's update of V, and its solve.
         assert compiled.count(" conditional(") == 2
     chex.assert_trees_all_equal(*relative(*results))
 

@@ -55,8 +55,8 @@ def least_eigenvalue(
     in_doubt = (eigenvalues[-1] < cautious) & (jnp.square(along[:-1]).sum() > 0.99)
     reached = jax.lax.cond(in_doubt, least_that_is_reached, lambda: eigenvalues[-1] * noise)
     last_bits = floor(slope.dtype) * _length(slope)
-    # A gradient too short to enter the sketch would otherwise be divided by `delta` alone.
-    left_out = jnp.where(length < jnp.finfo(length.dtype).eps ** 2 * spectrum[0], length, 0)
+    # A part of the gradient that is too short to enter the sketch would otherwise be divided by `delta` alone.
+    left_out = jnp.minimum(length, jnp.finfo(length.dtype).eps ** 2 * spectrum[0])
     return jnp.minimum(cautious, jnp.maximum(reached, jnp.maximum(last_bits, left_out)))
 
 

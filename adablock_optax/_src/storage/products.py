@@ -33,8 +33,8 @@ def added(
     if size == 1:
         return added_to_variances(moment[..., 0], vector, rates)[..., None]
     product = (rates.weight * vector)[..., None] * partners_of(vector)
-    own = stored(trust.of(moment[..., 0], size, rates.carry))  # Or V would be read while it is overwritten.
-    moment = trust.repaired(moment, own, partners_of(own))
+    own = stored(trust.of(moment[..., 0], rates.carry))  # Or V would be read while it is overwritten.
+    moment = trust.repaired(moment, own, partners_of(own), size)
     if rates.dither is not None:
         product += rates.dither * _last_place(moment)
     old_variance = jnp.where(is_variance(moment), moment, 0)
@@ -44,9 +44,8 @@ def added(
 
 def added_to_variances(variance: jax.Array, vector: jax.Array, rates: Rates) -> jax.Array:
     """The new V of a diagonal leaf, in the leaf's shape."""
-    return newcomers.measured(
-        variance, rates.decay * variance + rates.weight * vector * vector, vector, rates.measuring
-    )
+    new = rates.decay * variance + rates.weight * vector * vector
+    return newcomers.measured(variance, new, vector, rates.measuring)
 
 
 def _last_place(values: jax.Array) -> jax.Array:

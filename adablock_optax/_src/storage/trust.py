@@ -1,13 +1,13 @@
 """Repairs V in floats after an edit from outside, which shows in the variances.
 
-Before a gradient is added, each coordinate is given a trust: the share of its old correlations that it keeps.
+Before a gradient is added, each coordinate is given a trust, which decides what it keeps of its old correlations.
 
-| The variance is | Trust | Because |
+| The variance is | It keeps | Because |
 |---|---|---|
-| 0 | 0 | The weight's state was reset, but half of its correlations lie in its partners' slots. |
-| Negative | 0 | The leaf is new, as in `newcomers.py`. |
-| Exact in bfloat16 | A little under 1 | V was rounded, which can take its least eigenvalues to 0 or below. |
-| Anything else | 1 | |
+| 0 | Nothing | The weight's state was reset, but half of its correlations lie in its partners' slots. |
+| Negative | Nothing | The leaf is new, as in `newcomers.py`. |
+| Exact in bfloat16 | Nearly all | V was rounded, which can take its least eigenvalues to 0 or below. |
+| Anything else | All | |
 
 No update leaves a variance that is exact in bfloat16, so a sound V is never touched, and a rounded one only once.
 `csrc/algorithm/products.h` is the native version.
@@ -17,30 +17,30 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from adablock_optax._src.basics.arithmetic import leading_bits
 from adablock_optax._src.basics.checks import Scalar
 from adablock_optax._src.storage.packing import is_variance
 
 BFLOAT16_FRACTION = 7
+NONE, ROUNDED, FULL = np.int8(0), np.int8(1), np.int8(2)
+"""The levels of trust. They take a byte a weight, since they have to be stored while V is updated."""
 
 
-def of(variance: jax.Array, size: int, carry: Scalar) -> jax.Array:
-    """The trust in each coordinate, in blocks of `size`. With a `carry` of 0, there is none in any."""
-    # Rounding errs by up to 2⁻⁸ in each entry, which moves an eigenvalue by about √size times that.
-    if_rounded = jnp.asarray(1 - math.sqrt(size) / 256, variance.dtype)
-    return jnp.where(variance <= 0, 0, carry * jnp.where(_looks_rounded(variance), if_rounded, 1))
+def of(variance: jax.Array, carry: Scalar) -> jax.Array:
+    """The trust in each coordinate. With a `carry` of 0, there is none in any."""
+    return jnp.where((variance <= 0) | (carry == 0), NONE, jnp.where(_looks_rounded(variance), ROUNDED, FULL))
 
 
-def repaired(moment: jax.Array, own: jax.Array, partners: jax.Array) -> jax.Array:
-    """V, from the trust in each coordinate and in each slot's partner.
+def repaired(moment: jax.Array, own: jax.Array, partners: jax.Array, size: int) -> jax.Array:
+    """V in blocks of up to `size`, from the trust in each coordinate and in each slot's partner.
 
     An entry is lowered only if both its variances look rounded. In a state from version 0.1.0, one may by chance.
     """
-    own = own[..., None]
-    kept = jnp.where(own * partners == 0, 0, jnp.where(own > partners, own, partners))
-    kept = jnp.where(is_variance(moment), 1, kept)
-    return jnp.where(kept == 0, 0, moment * kept)  # An entry that has overflowed is dropped too.
+    both = jnp.where(is_variance(moment), FULL, own[..., None] * partners)
+    # Rounding errs by up to 2⁻⁸ of each entry, which moves an eigenvalue by about √size times that.
+    return jnp.where(both == NONE, 0, jnp.where(both == ROUNDED, moment * (1 - math.sqrt(size) / 256), moment))
 
 
 def marked_as_sound(moment: jax.Array) -> jax.Array:

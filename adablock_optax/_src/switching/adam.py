@@ -47,7 +47,7 @@ def _our_moments(
 ) -> MomentsState:
     """Adam's moments, with a request to count them as `longest` steps or fewer. Codes stay at 0."""
     steps, has_slots = jnp.asarray(states.unboxed(adam.count)), isinstance(fresh, BlockMomentsState)
-    count, first, second = steps, 1.0, 1.0
+    count, first, second = steps, jnp.array(1.0), jnp.array(1.0)
     if decays is not None:  # They need not be ours, so the bias is taken out now. At the largest count there is none.
         first, second = (ratio(1, 1 - rate**steps) for rate in decays)
         count = jnp.where(steps > 0, jnp.iinfo(jnp.int32).max, 0)

@@ -163,7 +163,7 @@ ADABLOCK_INLINE void solve_by_spectrum(const Block& t, Tape<Pointer> tape, const
     noise = max(noise, -t.diagonal[i] - Precision<Real>::kOrdinaryDrift);
     largest_lift = max(largest_lift, lifts[i]);
   }
-  noise = nan_unless(noise < Precision<Real>::kMostNoise, noise);
+  for (int i = 0; i < n; ++i) t.vector[i] = nan_unless(noise < Precision<Real>::kMostNoise, t.vector[i]);
   Lane* const root = t.coupling;  // Nothing is coupled any more.
   for (int i = 0; i < n; ++i) root[i] = sqrt(max(t.diagonal[i] + kNoiseAdded * noise, Lane(Precision<Real>::kFloor)));
   const Lane eps = scalars.eps / unit;

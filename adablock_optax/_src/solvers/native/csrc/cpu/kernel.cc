@@ -76,7 +76,7 @@ ADABLOCK_INLINE void lower_correlations(const Work& work, Real kept) {
 
 // As a rule every step of a tile is within reach, and Adam's need not be worked out.
 template <class Work, class Lane, class Real>
-ADABLOCK_INLINE void guard(const Work& work, const Tile<Lane>& tile, const Problem<Real>& p) {
+void guard(const Work& work, const Tile<Lane>& tile, const Problem<Real>& p) {
   const int n = work.size;
   const Scalars<Real>& scalars = *p.scalars;
   Lane *const step = work.vector(), *const adams = work.scratch(0), *const old_peaks = work.scratch(1);

@@ -48,10 +48,16 @@ ADABLOCK_INLINE void fill_by_transposing(const Real* from, const Strip& strip, i
 
 // Ring c starts at `c * length`.
 template <class Real>
-ADABLOCK_INLINE void fill_rings(const Real* from, const Strip& strip, int length, Real* rings) {
+void fill_rings(const Real* from, const Strip& strip, int length, Real* rings) {
   int first = 0;
   for (; strip.step == 1 && first + kRegisterWidth<Real> <= strip.blocks; first += kRegisterWidth<Real>) {
     fill_by_transposing(from + first, strip, length, rings + first * length);
+  }
+  for (; strip.row == 1 && strip.n % kPieceWidth<Real> == 0 && first < strip.blocks; ++first) {  // They lie end to end.
+    for (int place = 0, i = 0; place < length; place += kPieceWidth<Real>) {
+      std::memcpy(rings + first * length + place, from + first * strip.step + i, 16);
+      if ((i += kPieceWidth<Real>) == strip.n) i = 0;
+    }
   }
   if (first == strip.blocks) return;
   for (int place = 0, i = 0; place < length; ++place) {
