@@ -142,6 +142,17 @@ def test_from_adam_gives_a_sane_step_or_refuses_what_only_looks_like_adams_state
     assert refused == {"adamax": [1e-4, 1e-2, 1e4], "adopt": [1e-4, 1e-2], "adam": []}[request.node.callspec.id]
 
 
+@pytest.mark.parametrize("start", [np.ones(50, "f"), normal(2), normal(200)], ids=["equal", "2", "200"])
+def test_from_adam_takes_adams_state_at_any_step_as_a_small_problem_converges(start):
+    adam, fresh = optax.adam(0.01), ab.adablock(0.01, partition=ab.Diagonal()).init(start)
+
+    def step(carry, _):
+        updates, state = adam.update(*carry)
+        return (carry[0] + updates, state), ab.from_adam(state, fresh)[0].count
+
+    np.testing.assert_array_equal(jax.lax.scan(step, (start, adam.init(start)), length=2000)[1], np.arange(1, 2001))
+
+
 @pytest.mark.parametrize("shared", [0, 3], ids=["independent", "correlated"])
 def test_from_adam_has_no_jump_and_soon_acts_as_adablock(shared):
     before, after = np.split(normal(2300, 6, 50) + shared * normal(2300, 1, 50, seed=1), [2000])

@@ -80,7 +80,7 @@ class Fingerprint:
         return np.uint32(self.blocks << 14 | self.request << 4 | self.leaves)
 
     def accepts(self, stored: jax.typing.ArrayLike) -> jax.Array:
-        """Whether a state with this stored value can be read. Averaging over replicas may have made it a float."""
+        """Whether a state with this stored value can be read. It may have been averaged, or rounded to bfloat16."""
         rounded = jnp.asarray(stored).astype(jnp.float32)
         found = jnp.round(rounded).astype(jnp.uint32)
         same_blocks, same_request = found >> 14 == self.blocks, (found >> 4) & _HASH == self.request

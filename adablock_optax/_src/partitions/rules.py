@@ -76,7 +76,7 @@ class Blocks(Rule):
 
 @dataclasses.dataclass(frozen=True)
 class Full(Rule):
-    """The whole leaf is one block: full-matrix Adam. A leaf of d weights keeps about d²/2 floats."""
+    """The whole leaf is one block: full-matrix Adam. A leaf of d weights, at most 8,192, keeps about d²/2 floats."""
 
     def layout(self, shape: tuple[int, ...]) -> Layout:
         """One run over all axes."""

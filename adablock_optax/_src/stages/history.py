@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from adablock_optax._src.basics import states
+from adablock_optax._src.basics import states, trees
 from adablock_optax._src.basics.arithmetic import ratio
 from adablock_optax._src.basics.checks import Scalar
 from adablock_optax._src.stages.moment_states import MomentsState
@@ -24,7 +24,7 @@ class History(NamedTuple):
     @classmethod
     def of(cls, state: MomentsState) -> "History":
         """Reads any request."""
-        count, scale = (jnp.asarray(states.unboxed(field)) for field in (state.count, state.nu_scale))
+        count, scale = (trees.widened(jnp.asarray(states.unboxed(field))) for field in (state.count, state.nu_scale))
         return cls(count, jnp.where(scale < 0, (-scale).astype(count.dtype), count))
 
     def factor(self, decay: Scalar | None, corrected: bool) -> Scalar:

@@ -10,7 +10,7 @@ from adablock_optax._src.basics import checks, states, trees
 from adablock_optax._src.basics.arithmetic import ratio
 from adablock_optax._src.basics.checks import Scalar
 from adablock_optax._src.basics.scopes import standard_promotion
-from adablock_optax._src.stages.history import request
+from adablock_optax._src.stages.history import History, request
 from adablock_optax._src.stages.moment_states import MOMENTS_STATES, BlockMomentsState, MomentsState
 from adablock_optax._src.storage.packing import is_variance
 from adablock_optax._src.switching import chains, lookalikes
@@ -174,4 +174,4 @@ def to_adam(state: optax.OptState, adam_state: optax.OptState) -> optax.OptState
             raise ValueError("`state` has no AdaBlock state under the same wrappers as `adam_state` has Adam's.")
         return None
 
-    return chains.carried_over(state, adam_state, convert, states.unboxed(ours[0][1].count))
+    return chains.carried_over(state, adam_state, convert, History.of(ours[0][1]).wanted)

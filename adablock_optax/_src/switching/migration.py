@@ -155,5 +155,5 @@ def migrate(
         if not states.find(own, *MOMENTS_STATES):
             raise ValueError(f"`{name}` holds no state of `block_moments`. For Adam's, see from_adam and to_adam.")
     old, new = (resolve.partition_from(None, partition) for partition in (old, new))
-    steps = states.unboxed(states.find(state, *MOMENTS_STATES)[0][1].count)
+    steps = history.History.of(states.find(state, *MOMENTS_STATES)[0][1]).wanted
     return chains.carried_over(state, new_state, _Migration(old, new, trees.leaves_by_path(gradients)).convert, steps)
