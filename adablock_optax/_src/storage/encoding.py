@@ -125,7 +125,7 @@ def accumulate(sample: Sample, rates: Rates) -> Coded:
     root = jnp.sqrt(variance)
     old_rows = _factor(jnp.where(rates.carry == 0, 0, codes), variance.dtype) * ratio(jnp.sqrt(kept), root)[..., None]
     factor = _with_column(old_rows, ratio(jnp.sqrt(rates.weight) * vector, root))
-    variance = newcomers.measured(old_variance, variance, gradient, rates.measuring)
+    variance = newcomers.measured(old_variance, variance, gradient * gradient, rates.measuring)
     return Coded(variance, _codes(factor, _noise(row_seeds, variance.dtype), codes))
 
 

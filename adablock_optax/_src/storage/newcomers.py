@@ -27,7 +27,7 @@ def signed_weight(count: jax.Array, b2: Scalar | None) -> jax.Array:
     return jnp.where(count % STEPS == 0, 1, -1) * (1 - DECAY) * total
 
 
-def measured(old: jax.Array, new: jax.Array, gradient: jax.Array, weight: Scalar) -> jax.Array:
+def measured(old: jax.Array, new: jax.Array, square: jax.Array, weight: Scalar) -> jax.Array:
     """The new variances, from the old ones and from what an ordinary update made of those."""
     decayed = jnp.where(weight < 0, DECAY * old, -DECAY * old)
-    return jnp.where(old < 0, decayed + weight * gradient * gradient, new)
+    return jnp.where(old < 0, decayed + weight * square, new)

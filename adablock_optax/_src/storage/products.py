@@ -35,17 +35,17 @@ def added(
     product = (rates.weight * vector)[..., None] * partners_of(vector)
     own = stored(trust.of(moment[..., 0], rates.carry))  # Or V would be read while it is overwritten.
     moment = trust.repaired(moment, own, partners_of(own), size)
-    if rates.dither is not None:
-        product += rates.dither * _last_place(moment)
+    new = rates.decay * moment + (product if rates.dither is None else product + rates.dither * _last_place(moment))
+
+    # Slot 0 of the product already holds the weighted g², which a GPU would otherwise store.
     old_variance = jnp.where(is_variance(moment), moment, 0)
-    new = newcomers.measured(old_variance, rates.decay * moment + product, vector[..., None], rates.measuring)
-    return trust.marked_as_sound(new)
+    return trust.marked_as_sound(newcomers.measured(old_variance, new, product, rates.measuring / rates.weight))
 
 
 def added_to_variances(variance: jax.Array, vector: jax.Array, rates: Rates) -> jax.Array:
     """The new V of a diagonal leaf, in the leaf's shape."""
-    new = rates.decay * variance + rates.weight * vector * vector
-    return newcomers.measured(variance, new, vector, rates.measuring)
+    product = rates.weight * vector * vector
+    return newcomers.measured(variance, rates.decay * variance + product, product, rates.measuring / rates.weight)
 
 
 def _last_place(values: jax.Array) -> jax.Array:
@@ -125,7 +125,9 @@ def _by_rolls(vector: jax.Array, size: int, axis: int) -> jax.Array:
 def _by_position(vector: jax.Array, size: int, axis: int) -> jax.Array:
     """Each slot works out its partner's position along the axis, from its own."""
     shape = (*vector.shape, slots_for(size))
-    position, slot = (jax.lax.broadcasted_iota(jnp.int32, shape, along) for along in (axis, vector.ndim))
+    # The gradient and the trust count in different types. XLA would store positions that both had in common.
+    index_type = jnp.int32 if jnp.issubdtype(vector.dtype, jnp.floating) else jnp.uint32
+    position, slot = (jax.lax.broadcasted_iota(index_type, shape, along) for along in (axis, vector.ndim))
     start = position - position % size
     length = jnp.minimum(size, vector.shape[axis] - start)
     return jnp.take_along_axis(vector[..., None], start + (position - start + slot) % length, axis, mode="clip")
