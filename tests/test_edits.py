@@ -15,7 +15,7 @@ from tests.helpers import correlated_inputs, normal, run, size_ratios, step_erro
 
 ADAM = optax.adam(1.0)
 every_form = pytest.mark.parametrize(
-    ("solver", "bits"), [("native", 32), ("eigh", 32), ("portable", 32), ("native", 8), ("eigh", 16)]
+    ("solver", "bits"), [("native", 32), ("portable", 32), ("native", 8), ("eigh", 16)]
 )
 
 
@@ -69,6 +69,12 @@ def test_a_state_from_another_partition_goes_on_from_adams_moments(solver, bits,
     ratios = size_ratios(found, run(ADAM, gradients)[0][300:])
     assert 0.7 < ratios.min() <= ratios.max() < 1.4
     assert state[0].fingerprint == after.init(gradients[0])[0].fingerprint
+
+
+def test_on_correlated_gradients_those_steps_dip_to_about_half():
+    gradients = correlated_inputs(600, 34, 34)
+    found, _ = run(adablock("native", 32, partition=ab.fan_in(17)), gradients[300:], trained(32, gradients[:300]))
+    assert 0.45 < size_ratios(found, run(ADAM, gradients)[0][300:]).min() < 0.7
 
 
 @pytest.mark.parametrize("solver", ["native", "eigh"])

@@ -94,11 +94,11 @@ def test_a_block_with_no_solution_keeps_its_peaks_and_its_bounds(solver):
 @pytest.mark.matrix
 def test_the_guard_leaves_sound_runs_alone(maths, size):
     """The reference has no guard. The columns hold noise, correlated gradients, a steady part, and rare features."""
-    noise, shared = normal(300, 16, 1), correlated_inputs(300, 16, 1)
-    gradients = np.concatenate([noise, shared, shared + noise[0], noise * (normal(300, 16, 1, seed=5) > 1.3)], -1)
+    noise, shared = normal(300, size, 1), correlated_inputs(300, size, 1)
+    gradients = np.concatenate([noise, shared, shared + noise[0], noise * (normal(300, size, 1, seed=5) > 1.3)], -1)
     options = {"bias_correction" if name == "correct" else name: value for name, value in maths.items()}
     found, _ = run(optax.chain(ab.block_moments(block_size=size, **options), ab.precondition()), gradients)
-    errors = step_errors(found, reference.directions(gradients, reference.runs((16, 4), size, 0), **maths))
+    errors = step_errors(found, reference.directions(gradients, reference.runs((size, 4), size, 0), **maths))
     assert errors.max() < 5e-2  # V is singular, or nearly so, in the early steps.
     assert errors[60:].max() < 3e-3
 

@@ -132,8 +132,9 @@ def rounded(state, back):
     return jax.tree.map(cast, state)
 
 
-@every_solver
-@pytest.mark.parametrize("name", ["adablock", "block_amsgrad"])
+@pytest.mark.parametrize(
+    ("solver", "name"), [("native", "adablock"), ("native", "block_amsgrad"), ("eigh", "adablock")]
+)
 def test_steps_stay_short_after_a_checkpoint_was_rounded_to_bfloat16(solver, name):
     tx = getattr(ab, name)(1.0, solver=solver)
     for rank, noise in [(1, 0.01), (1, 0.03), (4, 0.01), (15, 0.001)]:

@@ -184,7 +184,7 @@ def test_cpu_kernels_on_random_shapes(sanitized, kernel, dtype):
 
 @pytest.mark.parametrize(
     ("sanitizers", "sizes"),
-    [(MEMORY_SANITIZERS, SIZES), (("-fsanitize=thread",), (3, 8, 16, 25, 33, 65))],
+    [(MEMORY_SANITIZERS, (1, 3, 4, 7, 9, 16, 25, 33, 64, 128)), (("-fsanitize=thread",), (3, 8, 16, 25, 33, 65))],
     ids=["memory", "races"],
 )
 @pytest.mark.exhaustive

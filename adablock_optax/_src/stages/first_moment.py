@@ -33,6 +33,7 @@ class Moved(NamedTuple):
     sample: jax.Array
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class FirstMoment:
     """The rule for m at one step.
@@ -47,7 +48,7 @@ class FirstMoment:
     b1: Scalar | None
     now: jax.Array
     ahead: jax.Array | None
-    belief: bool
+    belief: bool = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def at(cls, count: jax.Array, b1: Scalar | None, corrected: bool, nesterov: bool, belief: bool) -> "FirstMoment":

@@ -5,7 +5,6 @@ diagonal `[64, 10]` and the codes `[64, 10, 8]`. The update that this stage retu
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable
 
 import jax
@@ -157,7 +156,8 @@ class _BlockMoments:
 
         # Hand m and V on to the solve.
         scale = first_moment.bias_correction(self.b2, count, self.bias_correction)
-        reach_of = functools.cache(lambda size: reach.reach(size, count, rule, self.b2, scale))
+        sizes = {leaf.layout.size for leaf in leaves} - {1}
+        reaches = {size: reach.reach(size, count, rule, self.b2, scale) for size in sorted(sizes)}
         pending: list[Pending | None] = [None] * len(leaves)
         for index, gradient in gradients.items():
             layout, direction = leaves[index].layout, directions[index]
@@ -168,7 +168,7 @@ class _BlockMoments:
                 scale,
                 layout,
                 gradient.dtype,
-                reach=reach_of(layout.size) if layout.size > 1 else None,
+                reach=reaches.get(layout.size),
                 shrinkage=rule.shrinkage(mus[index], direction.dtype, layout.size),
                 same_blocks=valid,
             )

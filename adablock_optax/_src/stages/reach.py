@@ -9,6 +9,7 @@ weights alone, and the reach is the shorter. With blocks of 16, late in a run:
     0.99, 0.9     1.85      no limit
 """
 
+import functools
 import math
 
 import jax
@@ -24,6 +25,7 @@ MARGIN = 1.25
 """Leaves room for the solvers' errors while V is singular."""
 
 
+@functools.partial(jax.jit, static_argnums=0)  # Outside jit, its many small operations are one call.
 def reach(size: int, count: jax.Array, rule: FirstMoment, b2: Scalar | None, scale: jax.Array) -> jax.Array:
     """The longest that V̂^-½ times the direction should be, in blocks of `size` at step `count`."""
     likely = _likely(size, count, rule, b2, scale)

@@ -65,6 +65,7 @@ def dither(count: jax.Array) -> jax.Array:
     return jax.lax.bitcast_convert_type(turned, jnp.int32).astype(jnp.float32) * 2.0**-32
 
 
+@functools.partial(jax.jit, static_argnames=("size", "axis"))  # So that the platforms' branches share one trace.
 def accumulate(arrays: tuple[jax.Array, jax.Array], rates: Rates, size: int, axis: int) -> jax.Array:
     """The kernel that takes g and V to the new V."""
     vector, moment = arrays
