@@ -171,3 +171,11 @@ def second_moments(gradients, b2=0.999):
     """The whole V of a leaf, with no bias correction."""
     flat = np.asarray(gradients, np.float64).reshape(len(gradients), -1)
     return (flat.T * (1 - b2) * b2 ** np.arange(len(flat))[::-1]) @ flat
+
+
+def newton_schulz(matrix):
+    x = matrix / np.linalg.norm(matrix)
+    left, values, right = np.linalg.svd(x, full_matrices=False)
+    for _ in range(5):
+        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    return left * values @ right

@@ -1,5 +1,7 @@
 """`trace_axes` on functions written by hand. Each expected role is read off the function's own formula."""
 
+import functools
+import inspect
 import pickle
 import re
 import warnings
@@ -10,6 +12,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
+from jax.scipy import special
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
@@ -53,6 +56,14 @@ def clipped(w):
 clipped.defjvp(lambda primals, tangents: (clipped(*primals), tangents[0]))
 
 
+@jax.custom_jvp
+def binarized(w):
+    return jnp.where(w > 0, 1.0, -1.0)
+
+
+binarized.defjvp(lambda primals, tangents: (binarized(*primals), tangents[0]))
+
+
 def spectral_norm(x, w):
     u = lax.stop_gradient(jnp.ones((1, 4)) @ w.T)
     return x @ (w / (u @ w @ jnp.ones((4, 1)))[0, 0])
@@ -90,6 +101,7 @@ KERNELS = {
     "with its singular values": lambda x, w: x @ w + jnp.linalg.norm(w, 2),
     "with a dead use": lambda x, w: [x[:, :4] @ w.T, x @ w][1],
     "spectral norm": spectral_norm,
+    "binarized": lambda x, w: x @ binarized(w),
     "its gradient": lambda x, w: jax.grad(lambda x: jnp.tanh(x @ w).sum())(x),
     "its Hessian": lambda x, w: jax.vmap(jax.hessian(jax.jit(lambda row: jnp.tanh(row @ w).sum())))(x),
     "its Jacobian": lambda x, w: jax.jacfwd(lambda row: row @ w)(x[0]),
@@ -129,6 +141,142 @@ def test_a_stack_is_found_on_any_axis(name):
     assert roles(lambda x, w: STACKS[name](x, jnp.moveaxis(w, 1, 0)), w=(8, 3, 8)) == {"w": Matrix(0, 2, 1)}
 
 
+def fused(x, w):
+    return jnp.einsum("bd,sde->sbe", x, w)
+
+
+def side_by_side(w):
+    return w.transpose(1, 0, 2).reshape(8, 12)
+
+
+def pointwise(x, kernel):
+    return lax.conv_general_dilated(x[None], kernel[None], (1,), "SAME", dimension_numbers=("NWC", "WIO", "NWC"))[0]
+
+
+FUSED = {
+    "the weights indexed": lambda x, w: [x @ w[index] for index in range(3)],
+    "the weights split": lambda x, w: [(x @ part)[0] for part in jnp.split(w, 3)],
+    "the weights joined and sliced": lambda x, w: [x @ side_by_side(w)[:, at : at + 4] for at in (0, 4, 8)],
+    "the weights stacked and split": lambda x, w: [x @ part for part in jnp.split(w.reshape(24, 4), 3)],
+    "the result unpacked": fused,
+    "the result indexed": lambda x, w: [(fused(x, w) + 1)[index] for index in range(3)],
+    "the result unstacked": lambda x, w: jnp.unstack(jnp.einsum("bd,sde->bes", x, w), axis=-1),
+    "the result split": lambda x, w: jnp.split(fused(x, w), 3),
+    "the result joined and split": lambda x, w: jnp.split(x @ side_by_side(w), 3, axis=-1),
+    "the result indexed by a counter": lambda x, w: [fused(x, w)[index] for index in jnp.arange(3)],
+    "matmul": lambda x, w: x @ w,
+    "vmap": lambda x, w: jax.vmap(lambda own: x @ own)(w),
+    "a convolution": lambda x, w: jnp.split(pointwise(x, side_by_side(w)), 3, axis=-1),
+}
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_a_fused_query_key_and_value_are_three_matrices_however_they_are_spelled(name):
+    def attention(x, w):
+        q, k, v = (part.reshape(6, 4) for part in FUSED[name](x, w))
+        return jax.nn.softmax(q @ k.T) @ v
+
+    assert roles(attention, w=(3, 8, 4)) == {"w": Matrix(1, 2, 0)}
+
+
+@pytest.mark.parametrize(
+    "rearrange",
+    [
+        lambda heads: jnp.concatenate([-heads[..., 2:], heads[..., :2]], axis=-1),  # As rotary positions do.
+        lambda heads: heads.reshape(6, 2, 2, 2)[..., 0],
+        lambda heads: heads.reshape(6, 8)[:, ::2],
+        lambda heads: jnp.repeat(heads, 2, axis=1)[0],
+    ],
+)
+def test_heads_that_are_not_taken_apart_stay_outputs(rearrange):
+    assert roles(lambda x, w: rearrange(jnp.einsum("bd,dhf->bhf", x, w)), w=(8, 2, 4)) == {"w": Matrix(0, (1, 2))}
+
+
+def attend(x, queries, k):
+    return jax.nn.softmax(queries @ (x @ k).T / 2) @ x
+
+
+LEARNED_QUERIES = {
+    "plain": lambda x, z, q, k: attend(x, z @ q, k),
+    "keys first": lambda x, z, q, k: jax.nn.softmax((x @ k) @ (z @ q).T, axis=0).T @ x,
+    "normed": lambda x, z, q, k: attend(x, jax.nn.standardize(z) @ q + 1, k),
+    "with positions": lambda x, z, q, k: attend(x, z @ q + np.ones((len(z), 12), np.float32), k),
+    "one query": lambda x, z, q, k: attend(x, z[0] @ q, k),
+    "for each example": lambda x, z, q, k: attend(x, jnp.broadcast_to(z, (2, *z.shape)) @ q, k),
+    "in heads": lambda x, z, q, k: jax.nn.dot_product_attention(
+        (z @ q).reshape(-1, 3, 4), *[(x @ k).reshape(6, 3, 4)] * 2
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LEARNED_QUERIES)
+@pytest.mark.parametrize("latents", [(5, 16), (20, 4)], ids=["few and wide", "shaped like a low rank"])
+def test_the_layer_that_maps_learned_queries_takes_them_as_its_inputs(name, latents):
+    found = roles(LEARNED_QUERIES[name], z=latents, q=(latents[1], 12), k=(8, 12))
+    assert found["q"] == found["k"] == Matrix(0, 1)
+
+
+def test_learned_queries_with_no_softmax_could_be_a_factored_layer():
+    with pytest.warns(UserWarning, match="'own/q' may map learned queries"):
+        found = roles(lambda x, z, q, k: (z @ q) @ (x @ k).T, z=(5, 16), q=(16, 12), k=(8, 12))
+    assert isinstance(found["q"], ab.Unclear)
+
+
+@pytest.mark.parametrize(
+    ("layer", "rank"),
+    [
+        (lambda h, a, b: h @ (a @ b), 2),
+        (lambda h, a, b: h @ (np.ones((8, 4), np.float32) + a @ b), 6),
+        (lambda h, a, b: jax.nn.softmax(h @ (a @ b)), 2),
+        (lambda h, a, b: jax.nn.softmax(h @ h.T) @ (h @ (a @ b)), 2),
+        (lambda h, a, b: jax.nn.relu(h @ (a @ b)).max(0), 2),
+    ],
+    ids=["low rank", "merged", "a classifier", "attention's values", "pooled"],
+)
+def test_factors_after_a_hidden_layer_are_not_taken_for_queries(layer, rank):
+    found = roles(lambda x, w, a, b: layer(jnp.tanh(x @ w), a, b), w=(8, 8), a=(8, rank), b=(rank, 4))
+    assert found == dict.fromkeys("wab", Matrix(0, 1))
+
+
+def elementwise_functions(module):
+    """Those that give floats of an array's shape when it is each of their first one to four arguments."""
+
+    def first_result(function, count, w):
+        return jax.tree.leaves(function(*[w] * count))[0]
+
+    def keeps_shapes(function):
+        try:
+            results = {shape: jax.eval_shape(function, abstract(shape)) for shape in [(2, 3, 5), (5,), ()]}
+        except Exception:
+            return False
+        return all(x.shape == shape and jnp.issubdtype(x.dtype, jnp.inexact) for shape, x in results.items())
+
+    names = {name for name in dir(module) if inspect.isfunction(inspect.unwrap(getattr(module, name)))}
+    names |= {name for name in dir(module) if isinstance(getattr(module, name), jnp.ufunc)}
+    for name in sorted(names - {"save", "savez", "load", "set_printoptions", "dot_product_attention"}):
+        calls = [functools.partial(first_result, getattr(module, name), count) for count in (1, 2, 3, 4)]
+        if call := next(filter(keeps_shapes, calls), None):
+            yield name, call
+
+
+CONSTANT_FUNCTIONS = {"empty_like", "ones_like", "zeros_like", "imag", "gammasgn"}
+WITH_AN_INTEGER = {
+    jnp: {"ldexp": lambda w: jnp.ldexp(w, 2)},
+    special: {"polygamma": lambda w: special.polygamma(1, w), "bessel_jn": lambda w: special.bessel_jn(w, v=1)[1]},
+}
+
+
+@pytest.mark.parametrize(("module", "least"), [(jax.nn, 24), (jnp, 85), (special, 40)])
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.matrix
+def test_every_elementwise_function_is_followed(module, least):
+    functions = dict(elementwise_functions(module)) | WITH_AN_INTEGER.get(module, {})
+    assert len(functions) >= least
+    for name in functions.keys() - CONSTANT_FUNCTIONS:
+        found = roles(lambda x, s, w, f=functions[name]: (x * f(s)) @ f(w), s=(8,), w=(8, 4))
+        assert found == {"s": Elementwise(), "w": Matrix(0, 1)}, name
+
+
 TABLES = {
     "indexed": lambda x, t: t[tokens(x)],
     "taken, and fed to a frozen layer": lambda x, t: jnp.take(t, tokens(x), axis=0) @ x.T,
@@ -166,6 +314,14 @@ def test_a_lookup_table(name):
         (lambda x, w: x @ w.reshape(8, 10), [(8, 2, 5)], [Matrix(0, (1, 2))]),
         (lambda x, a, b: x @ jnp.concatenate([a, b.T], 1), [(8, 2), (3, 8)], [Matrix(0, 1), Matrix(1, 0)]),
         (lambda x, a, b: scanned(x, jnp.stack([a, b.T])), [(8, 8), (8, 8)], [Matrix(0, 1), Matrix(1, 0)]),
+        # Separate matrices, stored end to end along the outputs or along the inputs.
+        (
+            lambda x, w: jnp.einsum("bgi,igo->bgo", x.reshape(6, 2, 4), w.reshape(4, 2, 3)),
+            [(4, 6)],
+            [Matrix(0, 1, groups=(1, 2))],
+        ),
+        (lambda x, w: lax.ragged_dot(x, w.reshape(3, 8, 4), tokens(x)[:3]), [(24, 4)], [Matrix(0, 1, groups=(0, 3))]),
+        (lambda x, s: x * special.multigammaln(s, 2), [(8,)], [Elementwise()]),
         # LoRA: applied in turn, merged, and merged in PyTorch's layout into a weight that is an argument.
         (lambda x, a, b: x @ a @ b, [(8, 2), (2, 4)], [Matrix(0, 1)] * 2),
         (lambda x, a, b: x @ (np.ones((8, 4), np.float32) + 2 * a @ b), [(8, 2), (2, 4)], [Matrix(0, 1)] * 2),
@@ -204,10 +360,11 @@ def test_convolutions_in_every_layout(layout, kind):
 
     shape = tuple({"H": 3, "W": 2, "I": 4 // groups, "O": 8}[letter] for letter in layout)
     inputs, outputs = [layout.index(letter) for letter in "HWI"], layout.index("O")
-    assert roles(convolve, w=shape) == {"w": Matrix(inputs, outputs)}
+    assert roles(convolve, w=shape) == {"w": Matrix(inputs, outputs, groups=(outputs, groups) * (groups > 1))}
     ensemble = roles(lambda x, w: jax.vmap(convolve)(jnp.stack([x] * 5), w), w=(5, *shape))["w"]
     assert [axis for axis in ensemble.inputs if (5, *shape)[axis] > 1] == [a + 1 for a in inputs if shape[a] > 1]
     assert (ensemble.outputs, ensemble.stack[0]) == ((outputs + 1,), 0)
+    assert ensemble.groups == (outputs + 1, groups) * (groups > 1)
 
 
 @pytest.mark.several_devices
@@ -236,6 +393,7 @@ def test_sharding_constraints_and_shard_map(kind):
         (lambda x, w: x @ w.reshape(8, 6), (6, 8), "holds both inputs and outputs"),
         (lambda x, w: x @ jnp.cumsum(w, 0), (8, 4), "lost in the primitive `cumsum`"),
         (lambda x, w: x @ (w @ w.T), (8, 4), "multiplied by itself"),
+        (lambda x, w: jnp.einsum("bgi,iog->bgo", x.reshape(6, 2, 4), w.reshape(4, 3, 2)), (4, 6), "interleaved"),
     ],
 )
 def test_an_unclear_leaf_is_named_with_the_reason_and_is_diagonal(f, shape, reason):
@@ -278,12 +436,12 @@ def test_a_model_of_seven_billion_weights_is_traced_from_its_shapes():
         return jnp.sum(x @ params["head"].T)
 
     axes = ab.trace_axes(loss, shapes, jax.ShapeDtypeStruct((8, 2048), jnp.int32), causal=True)
-    own = {"qkv": Matrix(1, (0, 2, 3)), "o": Matrix((0, 1), 2), "gate": Matrix(2, 1, 0), "down": Matrix(0, 1)}
+    own = {"qkv": Matrix(1, (2, 3), 0), "o": Matrix((0, 1), 2), "gate": Matrix(2, 1, 0), "down": Matrix(0, 1)}
     layers = {f"layers/{i}/{name}": role for i in range(32) for name, role in (own | {"norm": Elementwise()}).items()}
     assert axes == layers | {"wte": Lookup(), "head": Matrix(1, 0, head=True)}
 
 
-AXES = ab.Axes({"é/w": Matrix(0, 2, 1, head=True), "t": Lookup(), "s": Elementwise(0), "u": ab.Unclear("is unused")})
+AXES = ab.Axes({"é/w": Matrix(0, 2, 1, True, (2, 4)), "t": Lookup(), "s": Elementwise(0), "u": ab.Unclear("is unused")})
 
 
 def test_axes_are_a_value_that_prints_saves_and_amends():
@@ -308,6 +466,9 @@ def init_with(**axes):
         (lambda: Matrix(0, 0), "different axes"),
         (lambda: Matrix(0, "out"), "`outputs` must be an int"),
         (lambda: Matrix(0, 1, head="yes"), "`head`"),
+        (lambda: Matrix(0, 1, groups=4), "`groups` must be one of the inputs or outputs, and a count"),
+        (lambda: Matrix(0, 1, stack=2, groups=(2, 4)), "`groups` must be one of"),
+        (lambda: init_with(w=Matrix(0, 1, groups=(1, 3))), "leaf 'w', which does not suit its shape"),
         (lambda: ab.fan_in(4, axes=[0, 1]), "`axes` must come from trace_axes"),
         (lambda: ab.Axes({"w": ab.Blocks(4, 0)}), "maps 'w' to Blocks"),
         (lambda: ab.Axes.from_json(""), "`text` is not JSON"),
@@ -356,6 +517,7 @@ def warnings_of(tx, shapes):
         ("embed/embeddings", (1000, 64), -2),
         ("input_layernorm/weight", (4, 64), 1),
         ("ln_1/g", (4, 64), -2),
+        ("layers/0", (32, 64), -2),
     ],
 )
 def test_a_doubtful_guess_stays_and_warns_once(path, shape, rule):

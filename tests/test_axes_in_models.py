@@ -23,6 +23,10 @@ KEY, TOKENS, IMAGES = jax.random.key(0), np.zeros((2, 6), np.int32), np.zeros((2
 DENSE, TORCH, CONV = Matrix(0, 1), Matrix(1, 0), Matrix((0, 1, 2), 3)
 
 
+def grouped(role, count):
+    return Matrix(role.inputs, role.outputs, groups=(*role.outputs, count))
+
+
 def assert_roles(axes, expected):
     """The leaves that are not named are elementwise."""
     assert {name: role for name, role in axes.items() if role != Elementwise()} == expected
@@ -89,7 +93,8 @@ class Convolutions(nn.Module):
 
 def test_linen_convolutions():
     _, axes = linen_axes(Convolutions(), IMAGES)
-    expected = {f"{name}/kernel": CONV for name in ("stem", "Conv_0", "depthwise", "ConvTranspose_0")}
+    expected = {"stem/kernel": CONV, "ConvTranspose_0/kernel": CONV}
+    expected |= {"Conv_0/kernel": grouped(CONV, 2), "depthwise/kernel": grouped(CONV, 8)}
     others = {"flipped/kernel": Matrix((0, 1, 3), 2), "temporal/kernel": Matrix((0, 1), 2), "normed/kernel": DENSE}
     assert_roles(axes, expected | others | {"Dense_0/kernel": Matrix(0, 1, head=True)})
     chooser = ab.fan_in(8, axes=axes)  # A block spreads over the window where the channels do not fill it.
@@ -222,7 +227,8 @@ def test_equinox():
     )
     expected = {f"attention/{name}_proj/weight": TORCH for name in ("query", "key", "value", "output")}
     expected |= {f"{cell}/weight_{side}": TORCH for cell in ("gru", "lstm") for side in ("ih", "hh")}
-    expected |= {"conv/weight": Matrix((2, 3, 1), 0), "up/weight": Matrix((2, 3, 1), 0), "embed/weight": Lookup()}
+    kernel = Matrix((2, 3, 1), 0)
+    expected |= {"conv/weight": grouped(kernel, 2), "up/weight": kernel, "embed/weight": Lookup()}
     expected |= {"stack/weight": Matrix(2, 1, 0), "stack/bias": Elementwise(0)}
     assert_roles(axes, expected | {"mlp/layers/0/weight": TORCH, "mlp/layers/1/weight": Matrix(1, 0, head=True)})
     params = eqx.filter(model, lambda leaf: isinstance(leaf, jax.ShapeDtypeStruct))
@@ -245,7 +251,7 @@ def test_haiku():
     expected = {f"attention/{name}/w": DENSE for name in ("query", "key", "value", "linear")}
     expected |= {"embed/embeddings": Lookup(), "embed_1/embeddings": Lookup(), "lstm/linear/w": DENSE}
     expected |= {"stack/linear/w": Matrix(1, 2, 0), "stack/linear/b": Elementwise(0)}
-    expected |= {"conv2_d/w": CONV, "depthwise/w": CONV, "up/w": Matrix((0, 1, 3), 2)}
+    expected |= {"conv2_d/w": CONV, "depthwise/w": grouped(CONV, 4), "up/w": Matrix((0, 1, 3), 2)}
     assert_roles(axes, expected | {"head/w": Matrix(0, 1, head=True)})
 
 

@@ -203,3 +203,23 @@ def test_from_adam_names_a_leaf_that_differs():
     for params in ({"kernel": tree()["kernel"]}, tree() | {"bias": jnp.ones(4)}):
         with pytest.raises(ValueError, match="'bias'"):
             ab.from_adam(old, ab.adablock(0.1).init(params))
+
+
+@pytest.mark.parametrize("name", ["adablock_clip", "block_amsgrad", "ada_fd"])
+@pytest.mark.matrix
+def test_an_ensembles_figures_are_its_members(name):
+    tx, gradients = make(name), jnp.stack([correlated(20, seed) for seed in (0, 2)])
+    states = jax.vmap(lambda own: jax.lax.scan(lambda s, g: tx.update(g, s, g)[::-1], tx.init(own[0]), own)[0])(
+        gradients
+    )
+    found = ab.diagnostics(states, block_size=4)
+    members = [ab.diagnostics(run(tx, own)[1], block_size=4) for own in gradients]
+    chex.assert_trees_all_close(found, jax.tree.map(lambda *x: jnp.stack(x), *members), rtol=1e-3, atol=1e-4)
+
+
+def test_switching_an_ensemble_says_to_use_vmap():
+    ours, adams = (jax.vmap(tx.init)(jnp.ones((2, 6, 3))) for tx in (ab.adablock(0.1), optax.adam(0.1)))
+    for switch, state in ((ab.from_adam, adams), (ab.migrate, ours)):
+        with pytest.raises(ValueError, match=r"ensemble.*\(2,\).*jax.vmap"):
+            switch(state, ours)
+        chex.assert_trees_all_equal_shapes(jax.vmap(switch)(state, ours), ours)

@@ -13,14 +13,7 @@ import adablock_optax as ab
 from tests import reference, released
 from tests.family import make, take_steps, tree
 from tests.helpers import ROOT, both_solvers, normal, relative, run, step_errors
-
-
-def newton_schulz(matrix):
-    x = matrix / np.linalg.norm(matrix)
-    left, values, right = np.linalg.svd(x, full_matrices=False)
-    for _ in range(5):
-        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
-    return left * values @ right
+from tests.reference import newton_schulz
 
 
 @both_solvers

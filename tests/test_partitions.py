@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import adablock_optax as ab
+from tests import reference
+from tests.helpers import normal, run, step_errors
 
 PARAMS = {"layers": [{"kernel": jnp.zeros((10, 6)), "bias": jnp.zeros(6)}], "head": {"kernel": jnp.zeros((6, 2))}}
 
@@ -78,9 +80,11 @@ def test_partitions_that_do_nothing_warn():
 @pytest.mark.parametrize(
     ("partition", "message"),
     [
-        (ab.Blocks(4, 1), "'layers/0/bias'.*axis 1 is out of range"),
+        (ab.Blocks(4, 2), "'head/kernel'.*axis 2 is out of range"),
         (ab.Blocks(4, (0, -2)), "'head/kernel'.*twice"),
-        (ab.Groups(np.zeros((6, 2), int)), r"'layers/0/bias'.*`labels` has shape \(6, 2\)"),
+        (ab.Groups(np.zeros((2, 6), int)), r"'head/kernel'.*`labels` has shape \(2, 6\)"),
+        (ab.by_path({"bias": ab.Blocks(4, 1)}), "'layers/0/bias'.*axis 1 is out of range"),
+        ({"head": ab.Full(), "layers": [dict.fromkeys(("kernel", "bias"), ab.Blocks(4, 1))]}, "'layers/0/bias'.*range"),
         ({"head": ab.Full()}, "no rule for leaf 'layers/0/bias'"),
         ({"head": ab.Full(), "layers": ab.Full(), "tail": ab.Full()}, "'tail', which is not in the parameters"),
         ({"head": 4, "layers": ab.Full()}, "`partition` at 'head' must be a rule"),
@@ -118,3 +122,31 @@ def test_a_bad_partition_names_the_leaf(partition, message):
 def test_a_bad_argument_is_named(call, argument):
     with pytest.raises((TypeError, ValueError), match=f"`{argument}`"):
         call()
+
+
+@pytest.mark.parametrize("axis", [-1, -2])
+@pytest.mark.parametrize(
+    "give",
+    [
+        lambda rule: rule,
+        lambda rule: {"model": rule},
+        lambda rule: ab.by_path({"model": rule}),
+        lambda rule: ab.by_path({"kernel": rule}, default=rule),
+    ],
+    ids=["alone", "for a subtree", "under a pattern", "as the default"],
+)
+def test_a_rule_for_many_leaves_passes_over_those_that_it_cannot_suit(give, axis):
+    gradients = {"model": {"kernel": normal(12, 6, 4), "bias": normal(12, 4), "temperature": normal(12)}}
+    found, _ = run(ab.scale_by_adablock(partition=give(ab.Blocks(4, axis))), gradients)
+    for name, own in gradients["model"].items():
+        shape = own.shape[1:]
+        blocks = reference.runs(shape, 4, axis) if len(shape) >= -axis else reference.singletons(shape)
+        assert step_errors(found["model"][name], reference.directions(own, blocks))[8:].max() < 1e-3
+
+
+def test_the_warning_of_no_blocks_gives_advice_that_works():
+    for params in ({"location": jnp.ones(20), "scale": 1.0}, {"scale": 1.0}):
+        with pytest.warns(UserWarning, match=r"as in Adam.*partition=ab.Blocks\(16, axis=-1\)"):
+            ab.adablock(0.1).init(params)
+        rows = ab.describe(params, ab.Blocks(16, axis=-1)).rows
+        assert [row.block_size for row in rows] == [16, 1][-len(params) :]

@@ -1,7 +1,8 @@
 """A view inside the optimizer's state."""
 
+import collections
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -120,6 +121,19 @@ def _sketch_report(state: AdaFDState) -> Report:
             yield trees.path_of(keys), {"escaped": root**2, "escaped_share": ratio(dropped, dropped + kept)}
 
 
+def _of_each_member(
+    report: Callable[..., Report], state: MomentsState | AdaFDState, *others: trees.PyTree
+) -> dict[trees.Path, dict[str, jax.Array]]:
+    """The report, mapped over the axes that `vmap` has put before every array of an ensemble's state."""
+
+    def collect(*arguments: trees.PyTree) -> dict[trees.Path, dict[str, jax.Array]]:
+        return collections.OrderedDict(report(*arguments))  # `vmap` would sort a plain dict.
+
+    for _ in trees.shape_of(states.unboxed(state.count)):
+        collect = jax.vmap(collect)
+    return collect(state, *others)
+
+
 @standard_promotion
 def diagnostics(
     opt_state: optax.OptState,
@@ -147,13 +161,14 @@ def diagnostics(
     | `escaped` | For ADA-FD, Δ: the most that the sketch has dropped from any direction. |
     | `escaped_share` | For ADA-FD, τΔ over the sum of squared gradients. Near 1, the sketch is too small. |
 
-    Until V has averaged many times more gradients than a block has weights, chance alone gives a gap.
+    Until V has averaged many times more gradients than a block has weights, chance alone gives a gap. For an ensemble's
+    state, as `vmap` or `pmap` makes it, each figure is an array with one entry a member.
 
     Args:
         opt_state: Any optimizer state that holds one of ours.
         block_size: As given to the optimizer.
-        partition: As given to the optimizer. The wrong one raises, or under jit gives NaN. If the state holds
-            several block optimizers with different partitions, pass each one's part of it in turn.
+        partition: As given to the optimizer. The wrong one raises, or gives NaN under jit or for an ensemble. If the
+            state holds several block optimizers with different partitions, pass each one's part of it in turn.
         eps: As given to the optimizer.
         axes: As given to `adablock_muon`. Beside a `partition`, they only say which axes are stacks.
         by_layer: Whether to also report each layer or expert of a stack, under keys like `layers/kernel/3/condition`.
@@ -176,12 +191,12 @@ def diagnostics(
         raise ValueError("`opt_state` holds no state of `block_moments` or of ADA-FD.")
     result: dict[str, jax.Array] = {}
     for index, state in enumerate(found):
-        report: Report = iter(())
         if isinstance(state, MomentsState):
-            report = _block_report(state, found[index + 1 :], partition, eps, axes if by_layer else None)
-        elif isinstance(state, AdaFDState):
-            report = _sketch_report(state)
-        for path, values in report:
+            report = functools.partial(_block_report, partition=partition, eps=eps, stacks=axes if by_layer else None)
+            reports = _of_each_member(report, state, found[index + 1 :])
+        else:
+            reports = _of_each_member(_sketch_report, state) if isinstance(state, AdaFDState) else {}
+        for path, values in reports.items():
             named = {"/".join((*path, name)): value for name, value in values.items()}
             if not result.keys().isdisjoint(named):
                 raise ValueError(f"`opt_state` holds two states for '{trees.name_of(path)}'. Pass each in turn.")

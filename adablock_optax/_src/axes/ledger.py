@@ -36,13 +36,16 @@ class Ledger:
     Attributes:
         shapes: The leaves'.
         hidden: The uses whose results went on into another layer, and so are not output layers.
-        experts: For each leaf, the axes that looked like outputs until a later layer had a matrix for each index.
+        kept_apart: For each leaf, the axes that looked like outputs until the model took the result apart along them,
+            or a later layer had a matrix for each index.
+        query_layers: The leaves that looked like a factor of a layer, until they proved to map learned queries.
     """
 
     def __init__(self, shapes: Sequence[Shape]) -> None:
         self.shapes = shapes
         self.hidden = 0
-        self.experts: dict[int, set[int]] = collections.defaultdict(set)
+        self.kept_apart: dict[int, set[int]] = collections.defaultdict(set)
+        self.query_layers: set[int] = set()
         self._bits: dict[int, dict[Use, int]] = collections.defaultdict(dict)
         self._count = 0
 
@@ -56,8 +59,10 @@ class Ledger:
     def end(self, tracks: Iterable[Track], lost: str | None = None) -> int:
         """Records tracks that go no further, and returns their bits. `lost` says why a weight's role is unclear."""
         bits = 0
-        for track in tracks:  # A FACTOR or a RESULT was recorded when it became one.
-            if track.stage == Stage.ROWS:
+        for track in tracks:  # A track that has been through a product was recorded there.
+            if track.stage == Stage.RESULT:
+                self.kept_apart[track.leaf].update(self._indexed_away(track), track.singled_out)
+            elif track.stage == Stage.ROWS:
                 bits |= self.record(Use(track.leaf, Evidence.LOOKUP, Lookup(self._indexed_away(track))))
             elif track.stage == Stage.WEIGHT and lost and not track.repeated and self.long_axes(track.leaf):
                 bits |= self.record(Use(track.leaf, Evidence.LOST, Unclear(lost)))
@@ -85,6 +90,8 @@ class Ledger:
             return Unclear("is unused: no gradient reaches it")
         if any(use.evidence == Evidence.BACKWARD for use in uses):
             uses = list(bits)  # A loss on derivatives alone may drop the forward pass's result.
+        if leaf in self.query_layers:
+            uses = [use for use in uses if use.evidence != Evidence.AS_A_FACTOR] or uses
         strongest = max(use.evidence for use in uses)
         uses = [use for use in uses if use.evidence == strongest]
         if unclear := [use.role for use in uses if isinstance(use.role, Unclear)]:
@@ -101,6 +108,7 @@ class Ledger:
             if set(self.long_axes(leaf, other.inputs)) != set(self.long_axes(leaf, inputs)):
                 return Unclear(f"is used in conflicting ways: with inputs on axes {inputs}, and on {other.inputs}")
         outputs = set.intersection(*(set(matrix.outputs) for matrix in matrices))
-        outputs = outputs - self.experts[leaf] or outputs
+        outputs = outputs - self.kept_apart[leaf] or outputs
         stack = [axis for axis in range(len(self.shapes[leaf])) if axis not in (*inputs, *outputs)]
-        return Matrix(inputs, sorted(outputs), stack, head)
+        groups = (matrix.groups for matrix in matrices if matrix.groups and matrix.groups[0] not in stack)
+        return Matrix(inputs, sorted(outputs), stack, head, max(groups, key=lambda own: own[1], default=()))

@@ -18,7 +18,11 @@ NONLINEAR = {
     *("exp", "exp2", "expm1", "exp2m1", "log", "log2", "log1p", "log2p1", "logistic"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinpi", "cospi", "tanpi"),
     *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfc", "erf_inv", "lgamma", "digamma"),
+    *("polygamma", "zeta", "igamma", "igammac", "regularized_incomplete_beta", "bessel_i0e", "bessel_i1e"),
     *("complex", "real", "imag", "conj"),
+    # Only a function with its own derivative passes a gradient through these, as softplus and quantizers do.
+    *("eq", "ne", "lt", "le", "gt", "ge", "eq_to", "lt_to", "le_to", "is_finite", "and", "or", "xor", "not"),
+    *("shift_left", "shift_right_logical", "shift_right_arithmetic", "population_count", "clz"),
 }
 EACH_ALONE = {
     *("copy", "name", "stage", "reduce_precision", "optimization_barrier", "stop_gradient"),
@@ -53,6 +57,11 @@ def _resize(track: Track, equation: JaxprEqn, shape: Shape) -> Track:
     return track.resized(shape) if len(track.shape) == len(shape) else track.broadcast((), shape)  # Or a pad's value.
 
 
+def _slice(track: Track, equation: JaxprEqn, shape: Shape) -> Track:
+    is_strided = any(stride != 1 for stride in equation.params.get("strides") or ())
+    return track.resized(shape) if is_strided else track.sliced(shape)
+
+
 def _reshape(track: Track, equation: JaxprEqn, shape: Shape) -> Track:
     order = equation.params.get("dimensions") or range(len(track.shape))
     return track.with_dimensions(track.dimensions[index] for index in order).reshaped(shape)
@@ -70,7 +79,8 @@ def _all_gather(track: Track, equation: JaxprEqn, shape: Shape) -> Track:
 
 MOVES: dict[str, Move] = {
     **dict.fromkeys(LINEAR | NONLINEAR, _entry_by_entry),
-    **dict.fromkeys(("slice", "split", "concatenate", "pad", "rev", "dynamic_update_slice", "all_to_all"), _resize),
+    **dict.fromkeys(("slice", "split"), _slice),
+    **dict.fromkeys(("concatenate", "pad", "rev", "dynamic_update_slice", "all_to_all"), _resize),
     **dict.fromkeys(("all_gather", "all_gather_invariant", "all_gather_reduced"), _all_gather),
     "reshape": _reshape,
     "tile": _tile,
@@ -82,8 +92,16 @@ MOVES: dict[str, Move] = {
 }
 
 
+def _adds_another_matrix(equation: JaxprEqn, values: Sequence[Value], factor: Track) -> bool:
+    """Whether a product of weights is added to something of its own shape that is neither a bias nor made from it."""
+    return equation.primitive.name in ("add", "sub") and any(
+        shape_of(operand) == factor.shape and not any(own.repeated or own.leaf == factor.leaf for own in value.tracks)
+        for operand, value in zip(equation.invars, values, strict=True)
+    )
+
+
 def follow_move(ledger: Ledger, equation: JaxprEqn, values: Sequence[Value]) -> list[Value]:
-    """Carries each operand's tracks into the results of one of `MOVES`, or ends them.
+    """Carries each operand's tracks into the results of one of `MOVES` or of an elementwise function, or ends them.
 
     A track ends where it meets an activation, as a bias does, or where it is broadcast over another array, as a
     norm's scale is. It goes on through scalars, masks and other weights.
@@ -95,7 +113,7 @@ def follow_move(ledger: Ledger, equation: JaxprEqn, values: Sequence[Value]) -> 
     def goes_on(track: Track, others: Sequence[Value]) -> bool:
         if track.stage == Stage.RESULT:
             return True
-        if track.stage == Stage.FACTOR and name in NONLINEAR:
+        if track.stage in (Stage.FACTOR, Stage.SCORES) and (name in NONLINEAR or name not in MOVES):
             return False
         return not any(track.repeated or other.origin == Origin.ACTIVATION for other in others)
 
@@ -105,8 +123,10 @@ def follow_move(ledger: Ledger, equation: JaxprEqn, values: Sequence[Value]) -> 
             others = [other for place, other in arrays.items() if place != index]
             uses |= value.uses
             for track in value.tracks:
-                moved = MOVES[name](track, equation, shape)
+                moved = MOVES.get(name, _entry_by_entry)(track, equation, shape)
                 if goes_on(moved, others):
+                    if track.stage == Stage.FACTOR and _adds_another_matrix(equation, values, track):
+                        moved = dataclasses.replace(moved, merged=True)
                     kept.append(moved)
                 else:
                     uses |= ledger.end([track])
@@ -118,7 +138,7 @@ def follow_move(ledger: Ledger, equation: JaxprEqn, values: Sequence[Value]) -> 
 def picked(track: Track, indexed: Sequence[int], sources: Sequence[int | None], shape: Shape) -> Track:
     """The track in rows that were picked along the `indexed` dimensions. `sources` is as in `Track.moved`."""
     moved, spent = track.moved(sources, shape), track.axes_in(indexed)
-    if not spent or track.stage == Stage.RESULT:
+    if not spent or track.has_met_data:
         return moved
     return dataclasses.replace(moved, stage=Stage.ROWS, spent=track.spent + spent)
 
@@ -131,7 +151,10 @@ def follow_dynamic_slice(ledger: Ledger, equation: JaxprEqn, values: Sequence[Va
         for index, (start, length) in enumerate(zip(starts, shape_of(equation.invars[0]), strict=False))
         if start.origin >= Origin.ARGUMENT and shape[index] < length
     ]
-    tracks = tuple(picked(track, indexed, range(len(shape)), shape) for track in operand.tracks)
+    tracks = tuple(
+        picked(track, indexed, range(len(shape)), shape) if indexed and not track.has_met_data else track.sliced(shape)
+        for track in operand.tracks
+    )
     return [operand._replace(origin=Origin.ACTIVATION if indexed else operand.origin, tracks=tracks)]
 
 
@@ -166,8 +189,10 @@ def follow_scatter(ledger: Ledger, equation: JaxprEqn, values: Sequence[Value]) 
 
 def follow_comparison(ledger: Ledger, equation: JaxprEqn, values: Sequence[Value]) -> list[Value]:
     """`eq` of indices is how `one_hot` begins. `eye` begins so too, but compares only counters."""
+    if not jnp.issubdtype(equation.invars[0].aval.dtype, jnp.integer):  # type: ignore[attr-defined]
+        return follow_move(ledger, equation, values)
     origin = joined(values).origin
-    return [Value(origin, one_hot=origin > Origin.MADE and jnp.issubdtype(equation.invars[0].aval.dtype, jnp.integer))]  # type: ignore[attr-defined]
+    return [Value(origin, one_hot=origin > Origin.MADE)]
 
 
 def follow_unknown(ledger: Ledger, equation: JaxprEqn, values: Sequence[Value]) -> list[Value]:
@@ -175,6 +200,20 @@ def follow_unknown(ledger: Ledger, equation: JaxprEqn, values: Sequence[Value]) 
     name, whole = equation.primitive.name, joined(values)
     lost = None if name in REDUCTIONS else f"is lost in the primitive `{name}`"
     return [Value(whole.origin, (), whole.uses | ledger.end(whole.tracks, lost))] * len(equation.outvars)
+
+
+def follow_bitcast(ledger: Ledger, equation: JaxprEqn, values: Sequence[Value]) -> list[Value]:
+    """Between types of one width, each entry stays in its place."""
+    same_width = shape_of(equation.invars[0]) == shape_of(equation.outvars[0])
+    return list(values) if same_width else follow_unknown(ledger, equation, values)
+
+
+def follow_maximum(ledger: Ledger, equation: JaxprEqn, values: Sequence[Value]) -> list[Value]:
+    """A softmax begins with a maximum. Attention takes it along the data's rows, and an output layer does not."""
+    for track in values[0].tracks:
+        if track.stage == Stage.SCORES and all(track.axes_in([dimension]) for dimension in equation.params["axes"]):
+            ledger.query_layers.add(track.leaf)
+    return follow_unknown(ledger, equation, values)
 
 
 Follow = Callable[[Ledger, JaxprEqn, Sequence[Value]], list[Value]]
@@ -185,6 +224,8 @@ FOLLOW: dict[str, Follow] = {
     **dict.fromkeys(("scatter", "scatter-add", "scatter-mul"), follow_scatter),
     "dynamic_slice": follow_dynamic_slice,
     "gather": follow_gather,
+    "bitcast_convert_type": follow_bitcast,
     "eq": follow_comparison,
+    "reduce_max": follow_maximum,
     "random_bits": lambda ledger, equation, values: [Value(Origin.MADE)],
 }

@@ -2,24 +2,42 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 from optax.contrib import MuonDimensionNumbers
 
 from adablock_optax._src.axes.roles import Axes, Matrix, Role
-from adablock_optax._src.basics import trees
+from adablock_optax._src.basics import messages, trees
 from adablock_optax._src.basics.trees import PyTree
 
 DimensionNumbers: TypeAlias = PyTree | Callable[[PyTree], PyTree] | None
 """A pytree prefix of `MuonDimensionNumbers` and None, or a function from the parameters to one."""
 
 
+class Matrices(NamedTuple):
+    """How one leaf is orthogonalized: along which axes, and in which `groups`, as `Matrix` has them."""
+
+    numbers: MuonDimensionNumbers
+    groups: tuple[int, ...] = ()
+
+
+def _hidden_matrices(axes: Axes, keys: jax.tree_util.KeyPath, leaf: object) -> Matrices | None:
+    shape = trees.shape_of(leaf)
+    role = axes.role_of(trees.path_of(keys), shape)
+    if not isinstance(role, Matrix) or role.head:
+        return None
+    group = role.group_shape(shape)
+    shortest = min(math.prod(group[axis] for axis in side) for side in (role.inputs, role.outputs))
+    return Matrices(MuonDimensionNumbers(role.inputs, role.outputs), role.groups) if shortest > 1 else None
+
+
 def muon_dimension_numbers(axes: Mapping[str, Role]) -> Callable[[PyTree], PyTree]:
     """The `muon_weight_dimension_numbers` for `optax.contrib.muon`, from a model's axes.
 
     Every hidden matrix is orthogonalized, and each layer or expert of a stack apart. Lookup tables, output layers,
-    elementwise leaves, and matrices with only one input or one output are passed over.
+    elementwise leaves, and matrices with only one input or one output are passed over. So is a grouped convolution,
+    whose groups these numbers cannot keep apart. `adablock_muon(axes=axes)` can.
 
     Args:
         axes: From `trace_axes`.
@@ -37,25 +55,31 @@ def muon_dimension_numbers(axes: Mapping[str, Role]) -> Callable[[PyTree], PyTre
     roles = Axes(axes)
 
     def of_leaf(keys: jax.tree_util.KeyPath, leaf: object) -> MuonDimensionNumbers | None:
-        shape = trees.shape_of(leaf)
-        role = roles.role_of(trees.path_of(keys), shape)
-        if not isinstance(role, Matrix) or role.head:
-            return None
-        shortest = min(math.prod(shape[axis] for axis in side) for side in (role.inputs, role.outputs))
-        return MuonDimensionNumbers(role.inputs, role.outputs) if shortest > 1 else None
+        matrices = _hidden_matrices(roles, keys, leaf)
+        return None if matrices is None or matrices.groups else matrices.numbers
 
     return lambda params: jax.tree.map_with_path(of_leaf, params)
 
 
-def numbers_by_leaf(dimension_numbers: DimensionNumbers, tree: PyTree) -> list[MuonDimensionNumbers | None]:
-    """What a `muon_weight_dimension_numbers` gives each leaf of the tree, in flattening order."""
-    if dimension_numbers is None:
-        return [MuonDimensionNumbers() if len(trees.shape_of(leaf)) == 2 else None for leaf in jax.tree.leaves(tree)]
+def matrices_by_leaf(dimension_numbers: DimensionNumbers, axes: Axes | None, tree: PyTree) -> list[Matrices | None]:
+    """How each leaf is orthogonalized, in flattening order: by the numbers, or else the axes, or else its rank."""
+    if dimension_numbers is not None:
+        return [numbers and Matrices(numbers) for numbers in _numbers_by_leaf(dimension_numbers, tree)]
+    if axes is not None:
+        return [_hidden_matrices(axes, keys, leaf) for keys, leaf in jax.tree.leaves_with_path(tree)]
+    ranks = [len(trees.shape_of(leaf)) for leaf in jax.tree.leaves(tree)]
+    return [Matrices(MuonDimensionNumbers()) if rank == 2 else None for rank in ranks]
+
+
+def _numbers_by_leaf(dimension_numbers: DimensionNumbers, tree: PyTree) -> list[MuonDimensionNumbers | None]:
     found = []
 
     def spread(prefix: jax.tree_util.KeyPath, numbers: MuonDimensionNumbers | None, subtree: PyTree) -> None:
         if not isinstance(numbers, MuonDimensionNumbers | None):
-            raise TypeError(f"`muon_weight_dimension_numbers` must hold MuonDimensionNumbers or None, got {numbers!r}.")
+            raise TypeError(
+                f"`muon_weight_dimension_numbers` must hold MuonDimensionNumbers or None, but has "
+                f"{messages.shown(numbers)} at '{trees.name_of(trees.path_of(prefix))}'."
+            )
         for keys, leaf in jax.tree.leaves_with_path(subtree):
             shape = trees.shape_of(leaf)
             if not all(-len(shape) <= axis < len(shape) for axis in jax.tree.leaves(numbers)):

@@ -5,7 +5,8 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 
 from adablock_optax._src.basics import checks
-from adablock_optax._src.basics.trees import Path, PyTree, name_of
+from adablock_optax._src.basics.messages import shown
+from adablock_optax._src.basics.trees import Path, PyTree, name_of, parameter_of
 
 AxisList = int | Sequence[int]
 """One axis of a leaf, or several."""
@@ -24,6 +25,11 @@ class _Role:
         """Every axis that the role speaks of."""
         return self.stack
 
+    def suits(self, shape: tuple[int, ...]) -> bool:
+        """Whether a leaf of this shape has the axes that the role speaks of."""
+        named, rank = self.named_axes(), len(shape)
+        return all(-rank <= axis < rank for axis in named) and len({axis % rank for axis in named}) == len(named)
+
     def __repr__(self) -> str:
         given = (f"{name}={value!r}" for name, value in vars(self).items() if value or name in ("inputs", "outputs"))
         return f"{type(self).__name__}({', '.join(given)})"
@@ -39,6 +45,8 @@ class Matrix(_Role):
         outputs: The axes that become the result's. There are none in a vector that gives one number.
         stack: The axes of independent layers or experts. An axis that is named nowhere is independent too.
         head: Whether it is an output layer, which Muon passes over.
+        groups: `(axis, count)`, if one of the inputs or outputs holds so many separate matrices end to end, as the
+            output channels of a grouped or a depthwise convolution do.
 
     Examples:
         >>> ab.Matrix(inputs=0, outputs=2, stack=1)  # For a kernel shaped [inputs, layers, outputs].
@@ -49,10 +57,13 @@ class Matrix(_Role):
     outputs: tuple[int, ...]
     stack: tuple[int, ...]
     head: bool
+    groups: tuple[int, ...] = ()
 
-    def __init__(self, inputs: AxisList, outputs: AxisList, stack: AxisList = (), head: bool = False) -> None:
+    def __init__(
+        self, inputs: AxisList, outputs: AxisList, stack: AxisList = (), head: bool = False, groups: Sequence[int] = ()
+    ) -> None:
         if not isinstance(head, bool):
-            raise TypeError(f"`head` must be True or False, got {head!r}.")
+            raise TypeError(f"`head` must be True or False, got {shown(head)}.")
         for name, axes in (("inputs", inputs), ("outputs", outputs), ("stack", stack)):
             object.__setattr__(self, name, _axis_tuple(name, axes))
         object.__setattr__(self, "head", head)
@@ -60,6 +71,21 @@ class Matrix(_Role):
             raise ValueError("`inputs` must name at least one axis. A leaf with none is Elementwise().")
         if len(set(self.named_axes())) < len(self.named_axes()):
             raise ValueError(f"`inputs`, `outputs` and `stack` must name different axes, got {self}.")
+        if groups := _axis_tuple("groups", groups):  # Without any, the saved text has no such field.
+            object.__setattr__(self, "groups", groups)
+            if len(groups) != 2 or groups[0] not in self.inputs + self.outputs or groups[1] < 1:
+                raise ValueError(f"`groups` must be one of the inputs or outputs, and a count, got {self}.")
+
+    def suits(self, shape: tuple[int, ...]) -> bool:
+        """Whether a leaf of this shape has the axes that the role speaks of, and divides into its groups."""
+        return super().suits(shape) and not (self.groups and shape[self.groups[0]] % self.groups[1])
+
+    def group_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape of one of a leaf's groups. Without groups, that is the leaf's."""
+        lengths = list(shape)
+        if self.groups:
+            lengths[self.groups[0]] //= self.groups[1]
+        return tuple(lengths)
 
     def named_axes(self) -> tuple[int, ...]:
         """Every axis that the role speaks of."""
@@ -127,12 +153,12 @@ class Axes(Mapping[str, Role]):
 
     def __init__(self, roles: Mapping[str, Role]) -> None:
         if not isinstance(roles, Mapping):
-            raise TypeError(f"`axes` must come from trace_axes, or map paths to roles, got {roles!r}.")
+            raise TypeError(f"`axes` must come from trace_axes, or map paths to roles, got {shown(roles)}.")
         for name, role in roles.items():
             if not isinstance(name, str) or not isinstance(role, Role):
                 raise TypeError(
                     f"`axes` must map paths such as 'layers/0/kernel' to Matrix, Lookup, Elementwise or Unclear, "
-                    f"but maps {name!r} to {role!r}."
+                    f"but maps {name!r} to {shown(role)}."
                 )
         self._roles = dict(sorted(roles.items()))
 
@@ -156,7 +182,7 @@ class Axes(Mapping[str, Role]):
 
     def role_of(self, path: Path, shape: tuple[int, ...]) -> Role:
         """The role of the leaf at this path. Raises `ValueError` if it has none that suits its shape."""
-        name = name_of(path)
+        name = name_of(path if name_of(path) in self else parameter_of(path))
         if name not in self:
             if len(shape) < 2:
                 return Elementwise()
@@ -164,8 +190,7 @@ class Axes(Mapping[str, Role]):
                 f"`axes` has no role for leaf '{name}'. Its paths look like '{next(iter(self), '')}'. Trace the same "
                 "tree that the optimizer gets, or add the leaf with `axes | {path: role}`."
             )
-        named, rank = self[name].named_axes(), len(shape)
-        if not all(-rank <= axis < rank for axis in named) or len({axis % rank for axis in named}) < len(named):
+        if not self[name].suits(shape):
             raise ValueError(f"`axes` gives {self[name]} to leaf '{name}', which does not suit its shape {shape}.")
         return self[name]
 

@@ -1,6 +1,5 @@
 """Finds each leaf's role by tracing a forward pass."""
 
-import warnings
 from collections.abc import Callable
 
 import jax
@@ -11,7 +10,7 @@ from adablock_optax._src.axes.ledger import Ledger
 from adablock_optax._src.axes.roles import Axes, Role, Unclear
 from adablock_optax._src.axes.tracks import Origin, Track, Value, joined
 from adablock_optax._src.axes.walk import Walk
-from adablock_optax._src.basics import trees
+from adablock_optax._src.basics import messages, trees
 
 
 def _is_array(leaf: object) -> bool:
@@ -89,5 +88,5 @@ def trace_axes(f: Callable[..., trees.PyTree], params: trees.PyTree, /, *args: o
         roles[name] = ledger.role(index, live)
     if unclear := [f"'{name}' {role.reason}" for name, role in roles.items() if isinstance(role, Unclear)]:
         advice = "To give one a role, use `axes | {path: ab.Matrix(inputs, outputs)}`."
-        warnings.warn(f"trace_axes leaves these diagonal: {trees.listed(unclear)}. {advice}", stacklevel=2)
+        messages.warn(f"trace_axes leaves these diagonal: {trees.listed(unclear)}. {advice}")
     return Axes(roles)

@@ -17,10 +17,14 @@ Shape = tuple[int, ...]
 
 
 class Part(NamedTuple):
-    """A factor of one dimension's length, with the leaf's axes that vary along it. There may be none."""
+    """A factor of one dimension's length, with the leaf's axes that vary along it. There may be none.
+
+    Where a reshape has split an axis into several parts, only the slowest `leads`.
+    """
 
     axes: tuple[int, ...]
     length: int
+    leads: bool = True
 
 
 Dimension = tuple[Part, ...]
@@ -33,7 +37,8 @@ class Stage(enum.Enum):
     WEIGHT = "It has only been moved, cast or scaled."
     ROWS = "Rows were picked from it. It is a table, unless they turn out to be whole matrices, as experts are."
     FACTOR = "It was multiplied by another weight, as in LoRA. What their product does is yet to be seen."
-    RESULT = "It has been applied to the data. Its outputs are followed, in case some prove to be experts."
+    RESULT = "It has been applied to the data. Its outputs are followed, in case the model takes some of them apart."
+    SCORES = "As a factor, it has met the data. Axis 0 now marks the data's rows, in case a softmax runs along them."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,8 +48,11 @@ class Track:
     Attributes:
         leaf: The leaf's index.
         dimensions: One for each of the array's.
-        spent: The leaf's axes that were indexed (ROWS), or summed against another weight (FACTOR).
+        spent: The leaf's axes that were indexed (ROWS), summed against another weight (FACTOR), or that are not among
+            its outputs (RESULT).
         repeated: Whether it has been broadcast, as a bias is and a kernel seldom is.
+        merged: Whether it has been added to another whole matrix, as LoRA's product is to the frozen weight.
+        singled_out: The leaf's axes of which a slice has left one index.
     """
 
     leaf: int
@@ -52,6 +60,8 @@ class Track:
     stage: Stage = Stage.WEIGHT
     spent: tuple[int, ...] = ()
     repeated: bool = False
+    merged: bool = False
+    singled_out: frozenset[int] = frozenset()
 
     @classmethod
     def start(cls, leaf: int, shape: Shape) -> "Track":
@@ -61,11 +71,20 @@ class Track:
     @property
     def shape(self) -> Shape:
         """The array's."""
-        return tuple(math.prod(part.length for part in parts) for parts in self.dimensions)
+        return tuple(map(length_of, self.dimensions))
+
+    @property
+    def has_met_data(self) -> bool:
+        """Whether the array is an activation, and no longer a weight."""
+        return self.stage in (Stage.RESULT, Stage.SCORES)
+
+    def parts_in(self, dimensions: Iterable[int]) -> Dimension:
+        """The parts of these dimensions, end to end."""
+        return tuple(part for dimension in dimensions for part in self.dimensions[dimension])
 
     def axes_in(self, dimensions: Iterable[int]) -> tuple[int, ...]:
         """The leaf's axes that lie in these dimensions, in their order."""
-        return _axes_of(part for dimension in dimensions for part in self.dimensions[dimension])
+        return axes_of(self.parts_in(dimensions))
 
     def with_dimensions(self, dimensions: Iterable[Dimension]) -> "Track":
         """The same track in an array with these dimensions."""
@@ -82,8 +101,25 @@ class Track:
         return self.with_dimensions(map(dimension, sources, shape))
 
     def resized(self, shape: Shape) -> "Track":
-        """The track after a slice, a pad or the like, which keep every dimension's meaning."""
+        """The track after a pad, a strided slice or the like, which keep every dimension's meaning."""
         return self.moved(range(len(shape)), shape)
+
+    def sliced(self, shape: Shape) -> "Track":
+        """The track in a slice of consecutive entries.
+
+        Of a dimension with the parts `(axis 0, length 3), (axis 2, length 16)`, a slice of 16 holds only axis 2.
+        """
+
+        def within(parts: Dimension, length: int) -> Dimension:
+            while 0 < length < length_of(parts) and len(parts) > 1 and length_of(parts[1:]) % length == 0:
+                parts = parts[1:]
+            return parts
+
+        def varying(track: Track) -> set[int]:
+            return set(axes_of(part for parts in track.dimensions for part in parts if part.length > 1))
+
+        cut = self.with_dimensions(map(within, self.dimensions, shape)).resized(shape)
+        return dataclasses.replace(cut, singled_out=self.singled_out | (varying(self) - varying(cut)))
 
     def broadcast(self, places: Sequence[int], shape: Shape) -> "Track":
         """The track after our dimension i has become `places[i]` of an array of this shape."""
@@ -100,24 +136,37 @@ class Track:
         """
         if shape == self.shape:
             return self
-        parts = [part for dimension in self.dimensions for part in dimension]
-        spans = list(zip(parts, _spans(part.length for part in parts), strict=True))
+        return self.with_dimensions(regrouped(self.parts_in(range(len(self.shape))), shape))
 
-        def dimension(start: int, stop: int) -> Dimension:
-            overlaps = [(part, max(start, first), min(stop, last)) for part, (first, last) in spans]
-            overlaps = [(part, first, last) for part, first, last in overlaps if first < last]
-            if any(last % first for _, first, last in overlaps):  # As from [6, 4] to [4, 6], which mingles the axes.
-                return (Part(_axes_of(part for part, _, _ in overlaps), stop // start),)
-            return tuple(Part(part.axes, last // first) for part, first, last in overlaps)
 
-        return self.with_dimensions(itertools.starmap(dimension, _spans(shape)))
+def regrouped(parts: Dimension, shape: Shape) -> list[Dimension]:
+    """The parts, dealt out to dimensions of these lengths."""
+    spans = list(zip(parts, _spans(part.length for part in parts), strict=True))
+
+    def dimension(start: int, stop: int) -> Dimension:
+        pieces, divides = [], True
+        for part, (begins, ends) in spans:
+            first, last = max(start, begins), min(stop, ends)
+            if first < last:
+                pieces.append(Part(part.axes, last // first, part.leads and first == begins))
+                divides &= last % first == 0
+        # A reshape from [6, 4] to [4, 6] does not divide the axes, but mingles them.
+        return tuple(pieces) if divides else (Part(axes_of(pieces), stop // start),)
+
+    return list(itertools.starmap(dimension, _spans(shape)))
 
 
 def _spans(lengths: Iterable[int]) -> list[tuple[int, int]]:
     return list(itertools.pairwise(itertools.accumulate(lengths, operator.mul, initial=1)))
 
 
-def _axes_of(parts: Iterable[Part]) -> tuple[int, ...]:
+def length_of(parts: Iterable[Part]) -> int:
+    """The length of a dimension that has these parts."""
+    return math.prod(part.length for part in parts)
+
+
+def axes_of(parts: Iterable[Part]) -> tuple[int, ...]:
+    """The leaf's axes that vary along these parts, in their order."""
     return tuple(dict.fromkeys(axis for part in parts for axis in part.axes))
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
@@ -10,7 +11,8 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from adablock_optax._src.axes import moves
 from adablock_optax._src.axes.ledger import Ledger
 from adablock_optax._src.axes.moves import shape_of
-from adablock_optax._src.axes.products import PRODUCTS, follow_product
+from adablock_optax._src.axes.products import follow_product
+from adablock_optax._src.axes.sides import PRODUCTS
 from adablock_optax._src.axes.tracks import Origin, Value, joined
 
 CALLS = {"jit", "closed_call", "call", "eval_jaxpr", "remat2", "checkpoint", "shard_map", "composite"}
@@ -36,6 +38,18 @@ def _fitted(value: Value, variable: Var | Literal) -> Value:
 def _carries_no_gradient(equation: JaxprEqn, result: Var) -> bool:
     dtype = getattr(result.aval, "dtype", bool)
     return equation.primitive.name == "stop_gradient" or not jnp.issubdtype(dtype, jnp.inexact)
+
+
+def _body_of(call: JaxprEqn) -> Jaxpr:
+    return _open(next(call.params[key] for key in _BODY_PARAMETERS if key in call.params))
+
+
+def _is_a_special_function(call: JaxprEqn, values: Sequence[Value]) -> bool:
+    """Whether it calls an elementwise function of `jax.scipy.special`, whose series and quadratures need no walk."""
+    if not Path(_body_of(call).debug_info.func_filename or "").match("jax/_src/scipy/special.py"):
+        return False
+    shapes = {track.shape for track in joined(values).tracks} | set(map(shape_of, call.outvars))
+    return len(shapes - {()}) <= 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +87,8 @@ class Walk:
         name = equation.primitive.name
         if name in moves.FOLLOW:
             return moves.FOLLOW[name](self.ledger, equation, values)
+        if name in CALLS | CUSTOM_CALLS and _is_a_special_function(equation, values):
+            return moves.follow_move(self.ledger, equation, values)
         # JAX marks a backward pass only in the names that it gives to profilers.
         backward = self.backward or bool(re.search(r"\btranspose\(", str(equation.source_info.name_stack)))
         if name in PRODUCTS:
@@ -86,7 +102,7 @@ class Walk:
         return list(map(_fitted, enter(equation, values), equation.outvars))
 
     def _call(self, equation: JaxprEqn, values: list[Value]) -> list[Value]:
-        return self.through(next(equation.params[key] for key in _BODY_PARAMETERS if key in equation.params), values)
+        return self.through(_body_of(equation), values)
 
     def _cond(self, equation: JaxprEqn, values: list[Value]) -> list[Value]:
         branches = [self.through(branch, values[1:]) for branch in equation.params["branches"]]

@@ -2,11 +2,11 @@
 
 import math
 import numbers
-import warnings
-from collections.abc import Callable
 
 import jax
 import numpy as np
+
+from adablock_optax._src.basics.messages import shown
 
 Scalar = float | jax.Array
 """A hyperparameter: a number, or the array that `optax.inject_hyperparams` passes."""
@@ -17,18 +17,6 @@ def is_traced(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
-def warn_once() -> Callable[[str | None], None]:
-    """A function that gives each warning once, for an optimizer whose `init` is often traced and then run."""
-    given: set[str] = set()
-
-    def warn(message: str | None) -> None:
-        if message and message not in given:
-            warnings.warn(message, stacklevel=2)
-            given.add(message)
-
-    return warn
-
-
 def static_int(name: str, value: object, minimum: float = -math.inf) -> int:
     """Returns an integer that fixes a shape."""
     if isinstance(value, jax.Array):
@@ -37,7 +25,7 @@ def static_int(name: str, value: object, minimum: float = -math.inf) -> int:
             f"optax.inject_hyperparams, pass static_args=({name!r},)."
         )
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"`{name}` must be an int, got {value!r}.")
+        raise TypeError(f"`{name}` must be an int, got {shown(value)}.")
     if int(value) < minimum:
         raise ValueError(f"`{name}` must be at least {minimum}, got {value}.")
     return int(value)
@@ -50,13 +38,13 @@ def float_dtype(name: str, value: jax.typing.DTypeLike) -> np.dtype:
     except TypeError:
         dtype = None
     if value is None or dtype is None or not jax.dtypes.issubdtype(dtype, np.floating):
-        raise TypeError(f"`{name}` must be a floating dtype, got {value!r}.")
+        raise TypeError(f"`{name}` must be a floating dtype, got {shown(value)}.")
     return dtype
 
 
 def _known_number(name: str, value: object) -> float | None:
     if not isinstance(value, numbers.Real | np.ndarray | np.generic | jax.Array) or np.ndim(value):  # type: ignore[arg-type]
-        raise TypeError(f"`{name}` must be a number, got {value!r}.")
+        raise TypeError(f"`{name}` must be a number, got {shown(value)}.")
     return None if is_traced(value) else float(value)
 
 

@@ -14,11 +14,30 @@ Tree = TypeVar("Tree")
 """A pytree that comes back in the structure in which it was given."""
 
 
+class _ComplexPart(str):
+    """The last key of a path, where `optax.contrib.split_real_and_imaginary` has added it."""
+
+
+_COMPLEX_PARTS = [jax.tree_util.GetAttrKey(name) for name in ("real", "imaginary")]
+
+
 def path_of(keys: jax.tree_util.KeyPath) -> Path:
     """A leaf's path, the same whether or not Flax has boxed it as `.value`."""
+    if keys and keys[-1] in _COMPLEX_PARTS:
+        return (*path_of(keys[:-1]), _ComplexPart(keys[-1].name))
     while keys and keys[-1] == jax.tree_util.GetAttrKey("value"):
         keys = keys[:-1]
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
+
+
+def parameter_of(path: Path) -> Path:
+    """The path as the model knows it. The leaves `spectral/real` and `spectral/imaginary` both give `spectral`."""
+    return path[:-1] if path and isinstance(path[-1], _ComplexPart) else path
+
+
+def names_of(path: Path) -> set[str]:
+    """The names by which users may mean a leaf: its own, and that of the complex parameter of which it is a part."""
+    return {name_of(path), name_of(parameter_of(path))}
 
 
 def leaves_by_path(tree: PyTree) -> dict[Path, PyTree]:

@@ -6,7 +6,6 @@ the function. That is unsafe for other libraries' uses of `custom_partitioning`,
 """
 
 import functools
-import warnings
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,6 +13,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from adablock_optax._src.basics import messages
 from adablock_optax._src.solvers.native import toolchain
 
 OPTION = "jax_remove_custom_partitioning_ptr_from_cache_key"
@@ -50,8 +50,7 @@ def _load_lapack() -> None:
 
 @functools.cache
 def _warn() -> None:
-    warnings.warn(
+    messages.warn(
         "On an Auto mesh, a step that holds AdaBlock's solve misses JAX's persistent compilation cache in every run. "
-        f'Call jax.config.update("{OPTION}", True), which is safe for this library, or use an Explicit mesh.',
-        stacklevel=2,
+        f'Call jax.config.update("{OPTION}", True), which is safe for this library, or use an Explicit mesh.'
     )

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from adablock_optax._src.axes.roles import Axes, Matrix, Role, Unclear
 from adablock_optax._src.basics import checks
-from adablock_optax._src.basics.trees import Path, name_of
+from adablock_optax._src.basics.messages import shown
+from adablock_optax._src.basics.trees import Path, names_of
 from adablock_optax._src.partitions import doubts
 from adablock_optax._src.partitions.doubts import PROJECTIONS, last_names
 from adablock_optax._src.partitions.rules import Blocks, Diagonal, Rule
@@ -83,14 +84,17 @@ class TracedFanIn(_Sized):
         role = self.axes.role_of(path, shape)
         if not isinstance(role, Matrix):
             return Diagonal()
-        inputs = role.inputs
-        while len(inputs) > 1 and math.prod(shape[axis] for axis in inputs[1:]) >= self.size:
+        inputs, size, group = role.inputs, self.size, role.group_shape(shape)
+        while len(inputs) > 1 and math.prod(shape[axis] for axis in inputs[1:]) >= size:
             inputs = inputs[1:]
-        return Blocks(self.size, inputs if len(inputs) > 1 else inputs[0])
+        if role.groups and role.groups[0] in inputs:  # No block may reach from one group into the next.
+            run = math.prod(group[axis] for axis in inputs[inputs.index(role.groups[0]) :])
+            size = max(divisor for divisor in range(1, size + 1) if run % divisor == 0)
+        return Blocks(size, inputs if len(inputs) > 1 else inputs[0])
 
     def unused_patterns(self, paths: Sequence[Path]) -> Iterator[str]:
         """The first path in the axes that is not a leaf's, such as a misspelt amendment."""
-        return iter(sorted(self.axes.keys() - map(name_of, paths))[:1])
+        return iter(sorted(set(self.axes).difference(*map(names_of, paths)))[:1])
 
 
 class PaperPartition(_Sized):
@@ -107,6 +111,11 @@ class PaperPartition(_Sized):
         return Diagonal() if all(shape[axis] == 1 for axis in window) else Blocks(None, window)
 
 
+def matches(pattern: re.Pattern[str], path: Path) -> bool:
+    """Whether the pattern is found in one of the leaf's names."""
+    return any(map(pattern.search, names_of(path)))
+
+
 @dataclasses.dataclass(frozen=True)
 class ByPath(Chooser):
     """See `by_path`."""
@@ -116,16 +125,16 @@ class ByPath(Chooser):
 
     def choose(self, path: Path, shape: tuple[int, ...]) -> Rule:
         """The choice of the first pattern found in the path."""
-        return rule_for(self.choice_at(path), path, shape)
+        return rule_for(self.entry_at(path)[1], path, shape)
 
-    def choice_at(self, path: Path) -> Rule | Chooser:
-        """The rule or chooser that has the say over this path."""
-        return next((choice for pattern, choice in self.patterns if pattern.search(name_of(path))), self.default)
+    def entry_at(self, path: Path) -> tuple[re.Pattern[str] | None, Rule | Chooser]:
+        """The pattern that has the say over this path, or None for the default, and its rule or chooser."""
+        return next((entry for entry in self.patterns if matches(entry[0], path)), (None, self.default))
 
     def unused_patterns(self, paths: Sequence[Path]) -> Iterator[str]:
         """Its own unused patterns, then those of the choosers inside it."""
         for pattern, _ in self.patterns:
-            if not any(pattern.search(name_of(path)) for path in paths):
+            if not any(matches(pattern, path) for path in paths):
                 yield pattern.pattern
         for choice in (*(choice for _, choice in self.patterns), self.default):
             if isinstance(choice, Chooser):
@@ -134,8 +143,6 @@ class ByPath(Chooser):
 
 def remark_on(choice: Rule | Chooser, path: Path, shape: tuple[int, ...]) -> Remark | None:
     """What a user should know of a leaf's rule: that it is a doubtful guess, or that tracing found no role."""
-    while isinstance(choice, ByPath):
-        choice = choice.choice_at(path)
     if isinstance(choice, TracedFanIn) and isinstance(role := choice.axes.role_of(path, shape), Unclear):
         return Remark(role.reason, is_guess=False)
     if isinstance(choice, FanIn) and choice.size > 1 and isinstance(choice.choose(path, shape), Blocks):
@@ -201,11 +208,11 @@ def by_path(patterns: Mapping[str, Rule | Chooser], default: Rule | Chooser | No
         Diagonal()
     """
     if not isinstance(patterns, Mapping):
-        raise TypeError(f"`patterns` must map regular expressions to rules or choosers, got {patterns!r}.")
+        raise TypeError(f"`patterns` must map regular expressions to rules or choosers, got {shown(patterns)}.")
     default = fan_in() if default is None else default
     for name, choice in [("`default`", default), *((f"`patterns[{key!r}]`", c) for key, c in patterns.items())]:
         if not isinstance(choice, Rule | Chooser):
-            raise TypeError(f"{name} must be a rule or a chooser, got {choice!r}.")
+            raise TypeError(f"{name} must be a rule or a chooser, got {shown(choice)}.")
     try:
         return ByPath(tuple((re.compile(key), choice) for key, choice in patterns.items()), default)
     except re.error as error:

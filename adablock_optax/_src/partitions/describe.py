@@ -7,9 +7,11 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
+import optax
 from optax.contrib import MuonDimensionNumbers
 
-from adablock_optax._src.axes.muon import DimensionNumbers, muon_dimension_numbers, numbers_by_leaf
+from adablock_optax._src.axes.muon import DimensionNumbers, matrices_by_leaf
 from adablock_optax._src.axes.roles import Role
 from adablock_optax._src.basics import trees
 from adablock_optax._src.partitions.resolve import Partition, partition_and_axes, remarks, resolve_and_review
@@ -37,11 +39,13 @@ class Description:
         rows: One for each leaf, with `path`, `shape`, `rule`, `block_size`, `blocks`, `state_bytes` and `adam_bytes`.
         notes: By path, why a leaf's rule is a doubtful guess, or why `trace_axes` found no role for it.
         orthogonalized: By path, the `MuonDimensionNumbers` of each leaf that is. None unless `muon` was given.
+        groups: By path, the number of groups of each leaf that is orthogonalized in several.
     """
 
     rows: tuple[Row, ...]
     notes: Mapping[str, str] = dataclasses.field(default_factory=dict, hash=False)
     orthogonalized: Mapping[str, MuonDimensionNumbers] | None = dataclasses.field(default=None, hash=False)
+    groups: Mapping[str, int] = dataclasses.field(default_factory=dict, hash=False)
 
     @property
     def state_bytes(self) -> int:
@@ -63,7 +67,9 @@ class Description:
 
         if self.orthogonalized is not None:
             sides = {path: map(jax.tree.leaves, numbers) for path, numbers in self.orthogonalized.items()}
-            add_column("orthogonalized", {path: " to ".join(map(str, both)) for path, both in sides.items()})
+            texts = {path: " to ".join(map(str, both)) for path, both in sides.items()}
+            grouped = {path: f"{texts[path]}, in {count} groups" for path, count in self.groups.items()}
+            add_column("orthogonalized", texts | grouped)
         if self.notes:
             add_column("note", self.notes)
         return cells
@@ -88,6 +94,20 @@ class Description:
         return f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table><p>{html.escape(self._total())}</p>"
 
 
+def _real_leaves(params: trees.PyTree) -> trees.PyTree:
+    """The tree that the optimizer sees: a complex leaf is two, as under `optax.contrib.split_real_and_imaginary`."""
+    only_split = optax.contrib.split_real_and_imaginary(optax.GradientTransformation(lambda parts: parts, None))
+
+    def split(keys: jax.tree_util.KeyPath, leaf: object) -> trees.PyTree:
+        if not hasattr(leaf, "dtype") and not isinstance(leaf, int | float | complex):
+            name = trees.name_of(trees.path_of(keys))
+            raise TypeError(f"`params` must hold arrays, but has a {type(leaf).__name__} at '{name}'.")
+        is_complex = jnp.issubdtype(jnp.result_type(leaf), jnp.complexfloating)
+        return jax.eval_shape(only_split.init, leaf).inner_state if is_complex else leaf
+
+    return jax.tree.map_with_path(split, params)
+
+
 def describe(
     params: trees.PyTree,
     partition: Partition = None,
@@ -102,7 +122,7 @@ def describe(
     A note marks each rule that is a doubtful guess, and each leaf that `trace_axes` could not follow.
 
     Args:
-        params: The parameters, or their shapes from `jax.eval_shape`.
+        params: The parameters, or their shapes from `jax.eval_shape`. A complex leaf has a row for each part.
         partition: As given to the optimizer.
         block_size: As given to the optimizer.
         axes: As given to `adablock_muon`.
@@ -117,6 +137,7 @@ def describe(
         kernel  (100, 10)  Blocks(size=16, axis=-2)    16      70       40,000
         State: 40,080 bytes, 5.0 times Adam's 8,080.
     """
+    params = _real_leaves(params)
     partition, axes = partition_and_axes(block_size, partition, axes)
     leaves = resolve_and_review(partition, params)
     bits, rows = encoding.checked_bits(nu_bits), []
@@ -129,7 +150,7 @@ def describe(
     notes = {path: "guess: " * is_guess + text for path, (text, is_guess) in remarks(partition, leaves).items()}
     if muon is False:
         return Description(tuple(rows), notes)
-    if muon is True:
-        muon = None if axes is None else muon_dimension_numbers(axes)
-    matrices = zip(rows, numbers_by_leaf(muon, params), strict=True)
-    return Description(tuple(rows), notes, {row.path: numbers for row, numbers in matrices if numbers is not None})
+    by_leaf = zip(rows, matrices_by_leaf(None if muon is True else muon, axes, params), strict=True)
+    matrices = {row.path: own for row, own in by_leaf if own is not None}
+    groups = {path: own.groups[1] for path, own in matrices.items() if own.groups}
+    return Description(tuple(rows), notes, {path: own.numbers for path, own in matrices.items()}, groups)

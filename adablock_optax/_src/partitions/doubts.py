@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from adablock_optax._src.basics.trees import Path
+from adablock_optax._src.basics.trees import Path, parameter_of
 
 Shape = tuple[int, ...]
 
@@ -15,7 +15,7 @@ _USUAL_WINDOWS = (1, 2, 3, 5, 7)
 
 def last_names(path: Path) -> tuple[str, str]:
     """The names of the leaf's module and of the leaf."""
-    module, leaf = ("", "", *path)[-2:]
+    module, leaf = ("", "", *parameter_of(path))[-2:]
     return module, leaf
 
 
@@ -28,6 +28,8 @@ def _is_convolution(module: str, window: Shape) -> bool:
 def about_blocks(path: Path, shape: Shape) -> str | None:
     """Why the blocks that `fan_in` guesses for a leaf of rank 2 or more may be wrong, or None."""
     module, leaf = last_names(path)
+    if leaf.isdigit():
+        return "has a position and no name"
     if "." in leaf:
         return "has a dotted key, which hides its name"
     if leaf != "kernel":
@@ -58,6 +60,7 @@ def is_stack_of_matrices(path: Path, shapes: Mapping[Path, Shape]) -> bool:
         return False
     if module in (*PROJECTIONS, "out"):
         return len(shape) > 3 or (module != "out" and shape[0] < shape[1])
-    if (bias := shapes.get((*path[:-1], "bias"))) is not None:  # One layer's bias has only one long axis.
+    bias = shapes.get((*parameter_of(path)[:-1], "bias"))
+    if bias is not None:  # One layer's bias has only one long axis.
         return sum(length > 1 for length in bias) > 1
     return len(shape) == 3 or not _is_convolution(module, shape[2:] if leaf == "weight" else shape[:-2])

@@ -9,6 +9,8 @@ It has 24 bits, so that it survives a cast to float32, and 0 matches anything, s
 | 0 to 3 | The number of leaves modulo 14, plus 1 | |
 
 With `nu_bits` under 32, both hashes also cover that, since restoring a checkpoint can cast codes to another width.
+The second also covers whether any leaf is complex. Version 0.1.0 did not know such leaves by their names, so the same
+chooser may have given them other blocks, and only the first hash can vouch for its states.
 
 Either hash is enough, with one exception. A pytree of several different rules could have had them swapped among its
 leaves, and `axes` could have been amended. For those, the second hash counts only if the number of leaves has changed.
@@ -24,6 +26,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from adablock_optax._src.axes.roles import Axes
+from adablock_optax._src.basics.trees import parameter_of
 from adablock_optax._src.partitions.resolve import Leaf, Partition
 from adablock_optax._src.storage.encoding import UNCODED
 
@@ -72,7 +75,9 @@ class Fingerprint:
         version_1 = _crc(["version 1", *(leaf.layout.signature for leaf in leaves), *width])
         choices = sorted({_spelled(choice, str(version_1)) for choice in jax.tree.leaves(partition)})
         swappable = len(choices) > 1 or any(_ANY_AXES in choice for choice in choices)
-        return cls(version_1 & _HASH, _crc([*choices, *width]) & _HASH, len(leaves) % 14 + 1, swappable, version_1)
+        is_complex = any(parameter_of(leaf.path) != leaf.path for leaf in leaves)
+        request = _crc([*choices, *["complex"] * is_complex, *width])
+        return cls(version_1 & _HASH, request & _HASH, len(leaves) % 14 + 1, swappable, version_1)
 
     @property
     def value(self) -> np.uint32:

@@ -1,27 +1,38 @@
 """From the `partition` argument and a tree to each leaf's layout."""
 
 import math
-import warnings
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
 import jax
 import optax
 
 from adablock_optax._src.axes.roles import Axes, Role
-from adablock_optax._src.basics import checks
-from adablock_optax._src.basics.trees import Path, PyTree, leaves_by_path, listed, name_of, path_of, shape_of
+from adablock_optax._src.basics import checks, messages
+from adablock_optax._src.basics.trees import (
+    Path,
+    PyTree,
+    leaves_by_path,
+    listed,
+    name_of,
+    parameter_of,
+    path_of,
+    shape_of,
+)
 from adablock_optax._src.partitions.choosers import (
     DEFAULT_BLOCK_SIZE,
+    ByPath,
     Chooser,
     Remark,
     TracedFanIn,
     fan_in,
+    matches,
     remark_on,
     rule_for,
 )
 from adablock_optax._src.partitions.layouts import Layout
-from adablock_optax._src.partitions.rules import Rule
+from adablock_optax._src.partitions.rules import Diagonal, Rule
 
 Partition: TypeAlias = Rule | Chooser | PyTree | None
 """A rule, a chooser, or a pytree prefix of the parameters that has those as leaves."""
@@ -68,35 +79,65 @@ def _choices(partition: Partition) -> dict[Path, Rule | Chooser]:
             where = f" at '{name_of(path)}'" if path else ""
             raise TypeError(
                 f"`partition`{where} must be a rule such as Blocks(16, axis=0) or a chooser such as fan_in(16), "
-                f"got {choice!r}."
+                f"got {messages.shown(choice)}."
             )
     return choices
 
 
-def _choice_at(choices: dict[Path, Rule | Chooser], path: Path) -> Rule | Chooser:
-    choice = next((choices[path[:n]] for n in range(len(path) + 1) if path[:n] in choices), None)
-    if choice is None:
+class _Choice(NamedTuple):
+    """The rule or the chooser that has the say over a leaf, with the prefix and the patterns that led to it."""
+
+    given: Rule | Chooser
+    prefix: Path
+    patterns: list[re.Pattern[str]]
+
+    def is_only_for(self, path: Path, all_paths: Iterable[Path]) -> bool:
+        """Whether it was given for this parameter alone: at its own path, or under a pattern that no other matches."""
+        if not self.patterns:
+            return len(self.prefix) >= len(parameter_of(path))
+        others = (other for other in all_paths if parameter_of(other) != parameter_of(path))
+        return not any(all(matches(pattern, other) for pattern in self.patterns) for other in others)
+
+
+def _choice_at(choices: dict[Path, Rule | Chooser], path: Path) -> _Choice:
+    prefix = next((path[:n] for n in range(len(path) + 1) if path[:n] in choices), None)
+    if prefix is None:
         known = ", ".join(map(name_of, choices)) or "nothing"
         raise ValueError(f"`partition` has no rule for leaf '{name_of(path)}'. It covers: {known}.")
-    return choice
+    given, patterns = choices[prefix], []
+    while isinstance(given, ByPath):
+        pattern, given = given.entry_at(path)
+        if pattern is not None:
+            patterns.append(pattern)
+    return _Choice(given, prefix, patterns)
 
 
-def _resolve_leaf(choices: dict[Path, Rule | Chooser], path: Path, shape: tuple[int, ...]) -> Leaf:
-    rule = rule_for(_choice_at(choices, path), path, shape)
+def _suits(rule: Rule, shape: tuple[int, ...]) -> bool:
     try:
-        layout = rule.layout(shape)
+        rule.layout(shape)
+    except ValueError:
+        return False
+    return True
+
+
+def _resolve_leaf(choice: _Choice, path: Path, shape: tuple[int, ...], shapes: Mapping[Path, tuple[int, ...]]) -> Leaf:
+    """A rule for many leaves passes over those that it does not suit. One that suits no array at all is a mistake."""
+    rule = rule_for(choice.given, path, shape)
+    try:
+        return Leaf(path, rule, rule.layout(shape))
     except ValueError as error:
+        is_for_many = isinstance(choice.given, Rule) and not choice.is_only_for(path, shapes)
+        if is_for_many and (not shape or any(_suits(rule, other) for other in shapes.values())):
+            return Leaf(path, Diagonal(), Layout(shape))
         raise ValueError(f"{rule} does not suit leaf '{name_of(path)}' of shape {shape}: {error}.") from None
-    return Leaf(path, rule, layout)
 
 
 def resolve(partition: Partition, tree: PyTree, *, extra_axes: int = 0) -> list[Leaf]:
     """Each leaf's blocks, in flattening order. The arrays' last `extra_axes` axes are not the parameter's."""
     choices = _choices(partition)
-    return [
-        _resolve_leaf(choices, path_of(keys), shape_of(leaf)[: -extra_axes or None])
-        for keys, leaf in jax.tree.leaves_with_path(tree)
-    ]
+    leaves = [(path_of(keys), shape_of(leaf)[: -extra_axes or None]) for keys, leaf in jax.tree.leaves_with_path(tree)]
+    shapes = dict(leaves)
+    return [_resolve_leaf(_choice_at(choices, path), path, shape, shapes) for path, shape in leaves]
 
 
 def check_size(leaf: Leaf) -> None:
@@ -125,12 +166,12 @@ def resolve_and_review(partition: Partition, params: PyTree) -> list[Leaf]:
             raise ValueError(f"`partition` has a rule for '{name_of(prefix)}', which is not in the parameters.")
         for pattern in choice.unused_patterns(paths) if isinstance(choice, Chooser) else ():
             example = name_of(leaves[0].path)
-            warnings.warn(f"Pattern {pattern!r} matches no leaf. Paths look like '{example}'.", stacklevel=2)
+            messages.warn(f"Pattern {pattern!r} matches no leaf. Paths look like '{example}'.")
     if isinstance(partition, Chooser) and all(leaf.layout.size == 1 for leaf in leaves):
-        warnings.warn(
-            f"{partition} leaves every leaf diagonal, so there are no blocks. Choose a rule such as "
-            "Blocks(16, axis=-1), or Diagonal() if that is intended. describe(params) shows each leaf's rule.",
-            stacklevel=2,
+        messages.warn(
+            f"{partition} leaves every leaf diagonal, as in Adam. For blocks within vectors, give a rule such as "
+            "partition=ab.Blocks(16, axis=-1). For one block over a few parameters, wrap an optimizer with "
+            "partition=ab.Full() in optax.flatten. If you want no blocks, give ab.Diagonal()."
         )
     return leaves
 
@@ -138,7 +179,7 @@ def resolve_and_review(partition: Partition, params: PyTree) -> list[Leaf]:
 def remarks(partition: Partition, leaves: list[Leaf]) -> dict[str, Remark]:
     """What there is to say of the leaves' rules, by path."""
     choices = _choices(partition)
-    found = {name_of(path): remark_on(_choice_at(choices, path), path, layout.shape) for path, _, layout in leaves}
+    found = {name_of(path): remark_on(_choice_at(choices, path).given, path, own.shape) for path, _, own in leaves}
     return {name: remark for name, remark in found.items() if remark}
 
 

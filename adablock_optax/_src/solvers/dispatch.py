@@ -2,14 +2,13 @@
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 import jax
 import numpy as np
 
-from adablock_optax._src.basics import checks, trees
+from adablock_optax._src.basics import checks, messages, trees
 from adablock_optax._src.execution import jobs
 from adablock_optax._src.solvers import custom, platforms
 from adablock_optax._src.solvers.diagonal import DiagonalSolver
@@ -107,7 +106,7 @@ class Choice:
 def check_name(solver: SolverName) -> None:
     """Raises unless `solver` is one, or names one."""
     if not isinstance(solver, Solver) and not (isinstance(solver, str) and solver in CANDIDATES):
-        raise ValueError(f"`solver` must be one of {tuple(CANDIDATES)} or an ab.Solver, got {solver!r}.")
+        raise ValueError(f"`solver` must be one of {tuple(CANDIDATES)} or an ab.Solver, got {messages.shown(solver)}.")
 
 
 class Needs(NamedTuple):
@@ -189,7 +188,7 @@ def _warn_of_eigh(platform: str, cause: Exception, weights: int, leaf: str) -> N
         return
     _warned.add((platform, type(cause)))
     message = f'{leaf}: solver="auto" is using eigh, which is far slower. {cause} solver="eigh" silences this.'
-    warnings.warn(message, stacklevel=2)
+    messages.warn(message)
 
 
 def solver_in_use(solver: SolverName = "auto", block_size: int = 16, dtype: jax.typing.DTypeLike = "float32") -> str:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from adablock_optax._src.basics import checks, states
+from adablock_optax._src.basics import checks, messages, states
 from adablock_optax._src.basics.scopes import named_stage
 from adablock_optax._src.stages.pending import check_pending
 
@@ -42,7 +42,7 @@ def random_layer_mask(num_layers: int = 2, seed: int = 0) -> optax.GradientTrans
     """
     for name, value in (("num_layers", num_layers), ("seed", seed)):
         if isinstance(value, bool) or not jnp.issubdtype(getattr(value, "dtype", type(value)), jnp.integer):
-            raise TypeError(f"`{name}` must be an int, got {value!r}.")
+            raise TypeError(f"`{name}` must be an int, got {messages.shown(value)}.")
     checks.at_least("num_layers", num_layers, 0)
 
     def init(params: optax.Params) -> RandomLayerMaskState:

@@ -86,8 +86,18 @@ def bits_of(state: MomentsState) -> int:
     return min(encoding.CODE_TYPES)
 
 
+def check_single(state: MomentsState | optax.ScaleByAdamState) -> None:
+    """Refuses the stacked states of an ensemble, whose leading axes would be taken for the parameters'."""
+    if members := trees.shape_of(states.unboxed(state.count)):
+        raise ValueError(
+            f"The state is that of an ensemble: its count has shape {members}. Make this call under jax.vmap, as the "
+            "one that made the state was."
+        )
+
+
 def read(state: MomentsState, partition: resolve.Partition, bits: int | None = None) -> Reading:
     """Checks the state against a partition, and against `nu_bits` if that is given."""
+    check_single(state)
     bits = bits or bits_of(state)
     is_coded = isinstance(state, CodedMomentsState)
     if is_coded == (bits == encoding.UNCODED):

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from adablock_optax._src.basics import checks, trees
+from adablock_optax._src.basics import checks, messages, trees
 from adablock_optax._src.basics.checks import Scalar
 from adablock_optax._src.basics.scopes import named_stage
 from adablock_optax._src.execution import jobs
@@ -103,7 +103,7 @@ class _BlockMoments:
     mu_dtype: jax.typing.DTypeLike | None
     bits: int
     solver: SolverName
-    warn: Callable[[str | None], None] = dataclasses.field(default_factory=checks.warn_once)
+    warn: Callable[[str | None], None] = dataclasses.field(default_factory=messages.warn_once)
 
     def init(self, params: optax.Params) -> MomentsState:
         leaves = resolve.resolve_and_review(self.partition, params)

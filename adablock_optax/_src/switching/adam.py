@@ -11,7 +11,7 @@ from adablock_optax._src.basics.arithmetic import ratio
 from adablock_optax._src.basics.checks import Scalar
 from adablock_optax._src.basics.scopes import standard_promotion
 from adablock_optax._src.stages.history import History, request
-from adablock_optax._src.stages.moment_states import MOMENTS_STATES, BlockMomentsState, MomentsState
+from adablock_optax._src.stages.moment_states import MOMENTS_STATES, BlockMomentsState, MomentsState, check_single
 from adablock_optax._src.storage.packing import is_variance
 from adablock_optax._src.switching import chains, lookalikes
 
@@ -126,6 +126,7 @@ def from_adam(
     advice = f" {_WHY_NOT_MUON}" if states.find(adam_state, optax.contrib.MuonState) else ""
     if not (adams := states.find(adam_state, optax.ScaleByAdamState)):
         raise ValueError(f"`adam_state` holds no optax.ScaleByAdamState.{advice}")
+    check_single(adams[0][1])
     if not states.find(fresh_state, *MOMENTS_STATES):
         raise ValueError("`fresh_state` holds no state of `block_moments`. Pass the new optimizer's init(params).")
 
