@@ -10,6 +10,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx, serialization
+from jax.sharding import AxisType
 
 import adablock_optax as ab
 from adablock_optax import Elementwise, Matrix
@@ -139,6 +140,17 @@ def test_each_group_takes_the_steps_of_a_matrix_of_its_own(axis):
         matrices = matrices.reshape(14, -1, own.shape[-1])
         expected = [0.2 * max(matrix.shape) ** 0.5 * reference.newton_schulz(matrix) for matrix in matrices]
         assert step_errors(steps, expected)[8:].max() < 1e-3
+
+
+@pytest.mark.several_devices
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+@pytest.mark.matrix
+def test_groups_that_shards_cut_through_are_orthogonalized_whole(kind):
+    tx, update = ab.orthogonalize(axes={"<root>": Matrix(0, 1, groups=(1, 3))}), normal(5, 12)
+    with jax.set_mesh(jax.make_mesh((2,), ("d",), (kind,))):
+        found, _ = jax.jit(tx.update)(jax.device_put(update, jax.P(None, "d")), optax.EmptyState())
+    expected = [0.2 * 5**0.5 * reference.newton_schulz(group) for group in np.split(update, 3, axis=1)]
+    np.testing.assert_allclose(found, np.hstack(expected), atol=1e-4)
 
 
 def test_describe_shows_the_groups():

@@ -212,7 +212,9 @@ def test_an_ensembles_figures_are_its_members(name):
     states = jax.vmap(lambda own: jax.lax.scan(lambda s, g: tx.update(g, s, g)[::-1], tx.init(own[0]), own)[0])(
         gradients
     )
-    found = ab.diagnostics(states, block_size=4)
+    single = tx.init({"beside": jnp.ones((6, 3))})
+    found = ab.diagnostics((states, single), block_size=4)
+    found = {key: value for key, value in found.items() if not key.startswith("beside")}
     members = [ab.diagnostics(run(tx, own)[1], block_size=4) for own in gradients]
     chex.assert_trees_all_close(found, jax.tree.map(lambda *x: jnp.stack(x), *members), rtol=1e-3, atol=1e-4)
 

@@ -88,16 +88,25 @@ def _magnitudes(moment: jax.Array | Coded) -> jax.Array | Coded:
     return jnp.where(is_variance(moment), jnp.abs(moment), moment)
 
 
-def _block_report(
-    state: MomentsState, later: list[optax.OptState], partition: resolve.Partition, eps: Scalar, stacks: Axes | None
-) -> Report:
-    bounds = peaks = None
+def _bounds_and_peaks(later: list[optax.OptState]) -> tuple[trees.PyTree, trees.PyTree]:
+    """What the stages between the moments and their solve add to it. `later` holds the states after the moments'."""
+    bounds = None
     for stage in later:
         if isinstance(stage, PreconditionState):
-            peaks = stage.peaks
-            break
+            return bounds, stage.peaks
         if isinstance(stage, ClipSpectrumState):
             bounds = narrowed(bounds, states.unboxed(stage.lower), states.unboxed(stage.upper))
+    return bounds, None
+
+
+def _block_report(
+    state: MomentsState,
+    bounds: trees.PyTree,
+    peaks: trees.PyTree,
+    partition: resolve.Partition,
+    eps: Scalar,
+    stacks: Axes | None,
+) -> Report:
     leaves, moments, _, valid = moment_states.read(state, partition)
     scalars = Scalars(history.scale_of(state), eps, bounds)  # type: ignore[arg-type]
     columns = (jax.tree.leaves(tree) or [None] * len(leaves) for tree in (state.mu, peaks))
@@ -193,7 +202,7 @@ def diagnostics(
     for index, state in enumerate(found):
         if isinstance(state, MomentsState):
             report = functools.partial(_block_report, partition=partition, eps=eps, stacks=axes if by_layer else None)
-            reports = _of_each_member(report, state, found[index + 1 :])
+            reports = _of_each_member(report, state, *_bounds_and_peaks(found[index + 1 :]))
         else:
             reports = _of_each_member(_sketch_report, state) if isinstance(state, AdaFDState) else {}
         for path, values in reports.items():

@@ -20,7 +20,8 @@ class BlockMomentsState(NamedTuple):
     Attributes:
         count: Steps so far.
         mu: The first moment, like the parameters. None without momentum.
-        nu: The second moment V, each leaf shaped `param.shape + (block_size // 2 + 1,)`.
+        nu: The second moment V, each leaf shaped `param.shape + (block_size // 2 + 1,)`. A leaf that `migrate` has
+            added holds minus its variances for its first steps.
         nu_scale: The last step's bias correction: V̂ = `nu_scale * nu`. Between `from_adam` or `migrate` and the next
             step it can be negative, and is then minus the count with which to go on.
         fingerprint: Identifies the partition that `nu` was built with. 0 matches any.
