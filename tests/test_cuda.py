@@ -250,6 +250,7 @@ def compiled(tmp_path_factory):
 
 @needs_nvcc
 @pytest.mark.exhaustive
+@pytest.mark.toolchain
 def test_blocks_of_up_to_64_stay_in_registers(compiled):
     kernels = re.findall(r"TeamILi(\d+)E.*\n.*?(\d+) bytes stack frame, (\d+) bytes spill", compiled[1])
     assert {int(size) for size, stack, spilled in kernels if stack == spilled == "0"} == {4, 8, 16, 32, 64}

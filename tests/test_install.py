@@ -51,6 +51,7 @@ def site(tmp_path_factory):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.toolchain
 def test_a_wheel_has_the_native_solver_and_runs_the_demo(site, tmp_path):
     assert (site / "adablock_optax" / "py.typed").exists()
     assert f"{site}/adablock_optax/__init__.py native" in python("-c", STEP, cwd=tmp_path, PYTHONPATH=str(site))
@@ -79,6 +80,7 @@ def test_with_no_compiler_auto_warns_once_and_native_says_how_to_build(tmp_path)
     ids=["newer C++ library", "crash"],
 )
 @pytest.mark.exhaustive
+@pytest.mark.toolchain
 def test_the_build_command_keeps_the_old_library_if_the_new_one_does_not_load(site, tmp_path, source, message):
     (tmp_path / "wrong.cc").write_text(source)
     (tmp_path / "compiler.sh").write_text('for output; do :; done; c++ -shared -fPIC wrong.cc -o "$output"')
@@ -91,6 +93,7 @@ def test_the_build_command_keeps_the_old_library_if_the_new_one_does_not_load(si
 
 
 @pytest.mark.exhaustive
+@pytest.mark.toolchain
 def test_a_release_refuses_a_missing_compiler_and_a_wheel_that_lacks_a_library(site, monkeypatch):
     release = runpy.run_path(str(ROOT / "tools" / "release.py"))
     (wheel,) = (site.parent / "source" / "dist").glob("*.whl")

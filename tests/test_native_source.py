@@ -19,6 +19,7 @@ SIZES = (1, 2, 3, 4, 7, 8, 9, 10, 16, 25, 32, 33, 64, 65, 128)
 RATES = [0.9, 0.1, 1, 0, 0]
 TOLERANCES = {"float32": 1e-3, "float64": 1e-9}
 MEMORY_SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+pytestmark = pytest.mark.toolchain
 both_dtypes = pytest.mark.parametrize("dtype", TOLERANCES)
 
 
