@@ -32,6 +32,7 @@ nav:
   - Using it:
       - installing.md
       - choosing.md
+      - recipes.md
       - from-adamw.md
       - axes.md
       - memory.md

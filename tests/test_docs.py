@@ -44,8 +44,9 @@ def test_an_optimizers_docstring_stands_alone(name):
 def test_a_pages_code_runs_and_its_links_resolve(page):
     text = page.read_text("utf-8")
     names = {} if page.name == "README.md" else NAMES | {"params": {"kernel": jnp.ones((32, 4)), "bias": jnp.ones(4)}}
-    for code in re.findall(r"```python\n(.*?)```", text, flags=re.S):
-        exec(code, names)
+    if page.name != "recipes.md":  # Those train, and have tests of their own.
+        for code in re.findall(r"```python\n(.*?)```", text, flags=re.S):
+            exec(code, names)
     assert [link for link in re.findall(r"\]\(([^)#]+)", text) if not (page.parent / link).exists()] == []
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 
 import chex
 import jax
@@ -11,7 +12,7 @@ import pytest
 
 import adablock_optax as ab
 from tests.family import VectorsToo, every_optimizer, every_path, make, take_steps, tree
-from tests.helpers import normal, python, relative
+from tests.helpers import ROOT, normal, python, relative
 
 
 @contextlib.contextmanager
@@ -140,6 +141,25 @@ exported = jax.export.export(jax.jit(tx.update), disabled_checks=allowed)(params
 print(f"{exported.call(params, tx.init(params))[0].mean():.2f}")
 """
     assert python("-c", script).strip().endswith("0.50")
+
+
+@pytest.mark.exhaustive
+def test_ada_fd_exports_with_the_manuals_line_and_loads_in_another_process(tmp_path):
+    (code,) = re.findall(r"```python\n(tx = ab.ada_fd.*?)```", (ROOT / "docs" / "solvers.md").read_text("utf-8"), re.S)
+    names = {"ab": ab, "jax": jax, "params": normal(6, 3)}
+    exec(code, names)
+    state, structure = jax.tree.flatten(names["tx"].init(names["params"]))
+
+    def update(gradient):
+        return names["tx"].update(gradient, jax.tree.unflatten(structure, state))[0]
+
+    exported = jax.export.export(jax.jit(update), disabled_checks=names["allowed"])(names["params"])
+    (tmp_path / "step").write_bytes(exported.serialize())
+    script = """
+import pathlib, jax, numpy as np
+print(jax.export.deserialize(pathlib.Path("step").read_bytes()).call(np.ones((6, 3), "float32")).mean())
+"""
+    assert float(python("-c", script, cwd=tmp_path)) == pytest.approx(float(update(jnp.ones((6, 3))).mean()), rel=1e-4)
 
 
 CACHED_STEP = """

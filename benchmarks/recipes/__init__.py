@@ -1,0 +1,1 @@
+"""The manual's recipes, each against tuned Adam."""
