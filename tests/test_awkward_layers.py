@@ -211,9 +211,8 @@ def restored(tx, saved):
 def assert_resumes(tx, state, saved, leaves):
     """The first step is taken outside jit, where a state from other blocks is refused."""
     tx.update(jax.tree.map(lambda x: x[0], saved["gradients"]), state)
-    found, expected = (
-        {name: own[name] for name in leaves} for own in (take_steps(tx, state, saved["gradients"])[1], saved["updates"])
-    )
+    updates = take_steps(tx, state, saved["gradients"])[1], saved["updates"]
+    found, expected = ([np.stack([own[name].real, own[name].imag]) for name in leaves] for own in updates)
     chex.assert_trees_all_close(*relative(found, expected), rtol=0, atol=1e-3)
 
 

@@ -258,6 +258,7 @@ def test_blocks_of_up_to_64_stay_in_registers(compiled):
 
 @needs_nvcc
 @pytest.mark.skipif(platforms.local_device("cuda") is not None, reason="there is a GPU")
+@pytest.mark.toolchain
 def test_with_no_gpu_to_check_on_only_native_lowers_to_the_kernel(compiled, monkeypatch):
     for name in ("auto", "native"):
         on_cpu, on_gpu, *_ = dispatch.CANDIDATES[name]

@@ -118,11 +118,11 @@ def test_the_workspace_does_not_grow_with_the_block_matrices(solver, rows):
 def test_many_large_solves_in_one_jit_do_not_deadlock(solver):
     script = f"""
 import jax, jax.numpy as jnp, adablock_optax as ab
-tx, params = ab.adablock(-1.0, solver={solver!r}), [jnp.full((256, 128), n + 1.0) for n in range(8)]
+tx, params = ab.adablock(-1.0, solver={solver!r}), {{f"w{{n}}": jnp.full((256, 128), n + 1.0) for n in range(8)}}
 update, state = jax.jit(tx.update), tx.init(params)
 for _ in range(3):
     updates, state = update(params, state)
-print(f"{{updates[7].mean():.2f}}")
+print(f"{{updates['w7'].mean():.2f}}")
 """
     assert python("-c", script, timeout=200).strip().endswith("0.25")
 
