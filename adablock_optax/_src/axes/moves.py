@@ -19,7 +19,7 @@ NONLINEAR = {
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinpi", "cospi", "tanpi"),
     *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfc", "erf_inv", "lgamma", "digamma"),
     *("polygamma", "zeta", "igamma", "igammac", "regularized_incomplete_beta", "bessel_i0e", "bessel_i1e"),
-    *("complex", "real", "imag", "conj"),
+    *("complex", "real", "imag", "conj", "polynomial", "Frexp", "Ldexp"),
     # Only a function with its own derivative passes a gradient through these, as softplus and quantizers do.
     *("eq", "ne", "lt", "le", "gt", "ge", "eq_to", "lt_to", "le_to", "is_finite", "and", "or", "xor", "not"),
     *("shift_left", "shift_right_logical", "shift_right_arithmetic", "population_count", "clz"),
@@ -34,6 +34,12 @@ REDUCTIONS = {"reduce_sum", "reduce_max", "reduce_min", "reduce_prod"}
 
 Move = Callable[[Track, JaxprEqn, Shape], Track]
 """From an operand's track to the track in a result of this shape."""
+
+
+def name_of(equation: JaxprEqn) -> str:
+    """The primitive's name. Later versions of JAX put several behind one, and tell them apart by a class."""
+    name = equation.primitive.name
+    return type(equation.params["_prim"]).__name__ if name == "call_hi_primitive" else name
 
 
 def shape_of(variable: Var | Literal) -> Shape:
@@ -94,7 +100,7 @@ MOVES: dict[str, Move] = {
 
 def _adds_another_matrix(equation: JaxprEqn, values: Sequence[Value], factor: Track) -> bool:
     """Whether a product of weights is added to something of its own shape that is neither a bias nor made from it."""
-    return equation.primitive.name in ("add", "sub") and any(
+    return name_of(equation) in ("add", "sub") and any(
         shape_of(operand) == factor.shape and not any(own.repeated or own.leaf == factor.leaf for own in value.tracks)
         for operand, value in zip(equation.invars, values, strict=True)
     )
@@ -106,7 +112,7 @@ def follow_move(ledger: Ledger, equation: JaxprEqn, values: Sequence[Value]) -> 
     A track ends where it meets an activation, as a bias does, or where it is broadcast over another array, as a
     norm's scale is. It goes on through scalars, masks and other weights.
     """
-    name = equation.primitive.name
+    name = name_of(equation)
     arrays = {index: values[index] for index, operand in enumerate(equation.invars) if math.prod(shape_of(operand)) > 1}
     origin, _, _, one_hot = joined(list(arrays.values()) or values)
 
@@ -197,7 +203,7 @@ def follow_comparison(ledger: Ledger, equation: JaxprEqn, values: Sequence[Value
 
 def follow_unknown(ledger: Ledger, equation: JaxprEqn, values: Sequence[Value]) -> list[Value]:
     """Every track ends. A sum or a maximum is an elementwise use, and anything else leaves the role unclear."""
-    name, whole = equation.primitive.name, joined(values)
+    name, whole = name_of(equation), joined(values)
     lost = None if name in REDUCTIONS else f"is lost in the primitive `{name}`"
     return [Value(whole.origin, (), whole.uses | ledger.end(whole.tracks, lost))] * len(equation.outvars)
 

@@ -84,7 +84,7 @@ class Walk:
         return [read(result) for result in jaxpr.outvars]
 
     def _equation(self, equation: JaxprEqn, values: list[Value]) -> list[Value]:
-        name = equation.primitive.name
+        name = moves.name_of(equation)
         if name in moves.FOLLOW:
             return moves.FOLLOW[name](self.ledger, equation, values)
         if name in CALLS | CUSTOM_CALLS and _is_a_special_function(equation, values):
