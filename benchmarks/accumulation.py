@@ -13,9 +13,6 @@ from benchmarks.harness import cli, report, timing
 
 WIDTH, LAYERS, MICRO_BATCH, MICRO_STEPS = 512, 4, 32, 8
 
-Step = Callable[[Any, jax.Array], Any]
-"""From the parameters and the state, and one or all of the micro-batches, to the next parameters and state."""
-
 
 def loss(params: Any, x: jax.Array) -> jax.Array:
     """A tanh network's mean square."""

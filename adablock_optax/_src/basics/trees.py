@@ -60,9 +60,14 @@ def shape_of(leaf: object) -> tuple[int, ...]:
     return tuple(getattr(leaf, "shape", ()))
 
 
+def dtype_of(leaf: object) -> np.dtype | None:
+    """The dtype of an array, an abstract array or a Python number. Anything else has None."""
+    return jnp.result_type(leaf) if hasattr(leaf, "dtype") or isinstance(leaf, int | float | complex) else None
+
+
 def float_dtype(path: Path, leaf: object) -> np.dtype:
     """The leaf's dtype, which must be a real floating one."""
-    dtype = jnp.result_type(leaf) if hasattr(leaf, "dtype") or isinstance(leaf, int | float | complex) else None
+    dtype = dtype_of(leaf)
     if dtype is not None and jnp.issubdtype(dtype, jnp.floating):
         return dtype
     advice = "Leave it out of the optimizer, for instance with optax.masked."

@@ -99,10 +99,11 @@ def _real_leaves(params: trees.PyTree) -> trees.PyTree:
     only_split = optax.contrib.split_real_and_imaginary(optax.GradientTransformation(lambda parts: parts, None))
 
     def split(keys: jax.tree_util.KeyPath, leaf: object) -> trees.PyTree:
-        if not hasattr(leaf, "dtype") and not isinstance(leaf, int | float | complex):
+        dtype = trees.dtype_of(leaf)
+        if dtype is None:
             name = trees.name_of(trees.path_of(keys))
             raise TypeError(f"`params` must hold arrays, but has a {type(leaf).__name__} at '{name}'.")
-        is_complex = jnp.issubdtype(jnp.result_type(leaf), jnp.complexfloating)
+        is_complex = jnp.issubdtype(dtype, jnp.complexfloating)
         return jax.eval_shape(only_split.init, leaf).inner_state if is_complex else leaf
 
     return jax.tree.map_with_path(split, params)
