@@ -1,6 +1,6 @@
 """AdaBlock for Optax: Adam with a block-diagonal second moment."""
 
-from adablock_optax._src import released_paths as _released_paths
+from adablock_optax._src import pickles as _pickles
 from adablock_optax._src.aliases.adablock import adablock, adablock_clip, adablockw, scale_by_adablock
 from adablock_optax._src.aliases.orthogonal import adablock_muon
 from adablock_optax._src.aliases.other_moments import (
@@ -14,7 +14,7 @@ from adablock_optax._src.aliases.randomized import radablock, radablock_clip, ra
 from adablock_optax._src.axes.muon import muon_dimension_numbers
 from adablock_optax._src.axes.roles import Axes, Elementwise, Lookup, Matrix, Unclear
 from adablock_optax._src.axes.trace import trace_axes
-from adablock_optax._src.inspection import diagnostics
+from adablock_optax._src.inspection.diagnostics import diagnostics
 from adablock_optax._src.partitions.choosers import Chooser, by_path, fan_in, paper_partition
 from adablock_optax._src.partitions.describe import Description, describe
 from adablock_optax._src.partitions.rules import Blocks, Diagonal, Full, Groups, Rule
@@ -34,7 +34,7 @@ from adablock_optax._src.switching import from_adam, migrate, to_adam
 
 __version__ = "0.1.0"
 
-_released_paths.register()
+_pickles.register()
 
 __all__ = [
     "AdaFDState",

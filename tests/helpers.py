@@ -12,8 +12,8 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 NATIVE = Path(__file__).parent / "native"
-both_solvers = pytest.mark.parametrize("solver", ["eigh", "native"])
-every_solver = pytest.mark.parametrize("solver", ["eigh", "native", "portable"])
+both_solvers = pytest.mark.parametrize("solver", ["native", "eigh"])  # The quick tests take a matrix's first case.
+every_solver = pytest.mark.parametrize("solver", ["native", "eigh", "portable"])
 
 
 def normal(*shape, seed=0):

@@ -10,6 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import adablock_optax as ab
+from adablock_optax._src.basics import messages
 from adablock_optax._src.solvers import dispatch
 from adablock_optax._src.solvers.native import cpu
 from adablock_optax._src.storage import products
@@ -69,7 +70,7 @@ def test_the_update_is_in_place_and_spares_a_state_that_was_not_donated():
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_with_no_library_the_update_goes_on_quietly(monkeypatch, tmp_path):
     monkeypatch.setitem(dispatch.CANDIDATES, "auto", (cpu.CpuSolver(tmp_path / "absent.so"),))
-    monkeypatch.setattr(dispatch, "_warned", set())
+    monkeypatch.setattr(dispatch, "_warn_once", messages.warn_once())
     gradients = normal(3, 10, 3)
     np.testing.assert_allclose(final_v(gradients), expected_v(gradients), atol=1e-6)
 

@@ -217,7 +217,6 @@ def assert_resumes(tx, state, saved, leaves):
 
 
 @pytest.mark.parametrize("model", ["layers", "queries"])
-@pytest.mark.matrix
 def test_a_released_checkpoint_resumes_under_its_saved_axes(model):
     tx, saved = ab.adablock_muon(0.01, axes=ab.Axes.from_json(SAVED[model]["axes"])), SAVED[model]["adablock_muon"]
     assert_resumes(tx, restored(tx, saved), saved, saved["updates"])

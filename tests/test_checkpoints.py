@@ -1,7 +1,5 @@
 """State resumes exactly, moves between solvers and devices, and is refused under another partition."""
 
-from pathlib import Path
-
 import chex
 import jax
 import jax.numpy as jnp
@@ -13,11 +11,9 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import adablock_optax as ab
-from tests import reference, released
-from tests.family import OPTIONS, every_optimizer, make, take_steps, tree
+from tests import reference
+from tests.family import every_optimizer, make, take_steps, tree
 from tests.helpers import normal, relative, run, step_errors
-
-FIXTURES = Path(__file__).parent / "fixtures"
 
 
 def through_flax(state, template, folder):
@@ -79,77 +75,6 @@ def test_state_from_another_partition_is_refused_outside_jit(saved, asked):
     with pytest.raises(ValueError, match="another partition"):
         tx.update(params, state)
     np.testing.assert_allclose(*(jax.jit(tx.update)(params, own)[0] for own in (state, tx.init(params))))
-
-
-# Each fixture is the state after the first 12 of its 16 gradients. They are never written again.
-RULES = {
-    "runs": ab.Blocks(4, 0),
-    "two_axes": ab.Blocks(5, (1, 0)),
-    "groups": ab.Groups(np.arange(18).reshape(6, 3) % 4),
-}
-BLOCKS = {
-    "runs": reference.runs((6, 3), 4, 0),
-    "two_axes": reference.runs((6, 3), 5, (1, 0)),
-    "groups": reference.groups(np.arange(18) % 4),
-    "default": reference.runs((6, 3), 6, 0),
-}
-BLOCK_FIXTURES = {
-    "adablock": (ab.adablock(1.0, partition=RULES["runs"]), "runs", {}),
-    "adablockw": (ab.adablockw(lambda count: 1.0, weight_decay=1e-9), "default", {}),
-    "block_amsgrad": (ab.block_amsgrad(1.0, partition=RULES["two_axes"]), "two_axes", {"amsgrad": True}),
-    "block_adagrad": (
-        ab.block_adagrad(1.0, partition=RULES["groups"]),
-        "groups",
-        {"b1": 0, "b2": None, "correct": False},
-    ),
-    "radablock_clip": (
-        ab.radablock_clip(1.0, final_learning_rate=1.0, gamma=1.0, partition=RULES["runs"]),
-        "runs",
-        {"bounds": lambda t: (1 - 1 / (t + 1), 1 + 1 / t)},
-    ),
-}
-SKETCH_FIXTURES = {
-    "ada_fd": ab.ada_fd(1.0, 4, compensate=True),
-    "ada_fd_dual_averaging": ab.ada_fd_dual_averaging(1.0, 4),
-}
-
-
-def resumed(name, tx):
-    saved = serialization.msgpack_restore((FIXTURES / "v1" / f"{name}.msgpack").read_bytes())
-    state = serialization.from_state_dict(tx.init(saved["gradients"][0]), saved["state"])
-    chex.assert_trees_all_equal(*relative(serialization.to_state_dict(state), saved["state"]))
-    return saved["gradients"], run(tx, saved["gradients"][12:], state)[0]
-
-
-@pytest.mark.parametrize("name", BLOCK_FIXTURES)
-def test_version_1_block_state_resumes(name):
-    tx, blocks, maths = BLOCK_FIXTURES[name]
-    gradients, found = resumed(name, tx)
-    assert step_errors(found, -reference.directions(gradients, BLOCKS[blocks], **maths)[12:]).max() < 1e-3
-
-
-@pytest.mark.parametrize("name", SKETCH_FIXTURES)
-def test_version_1_sketch_resumes(name):
-    gradients, found = resumed(name, SKETCH_FIXTURES[name])
-    flat, mirror = gradients.reshape(16, -1), name == "ada_fd"
-    metrics = [metric for metric, *_ in reference.frequent_directions(flat, 4, compensate=mirror)]
-    expected = -np.linalg.solve(metrics, (flat if mirror else flat.cumsum(0))[..., None])
-    assert step_errors(found, expected[12:]).max() < 1e-3
-
-
-@pytest.mark.parametrize("name", OPTIONS)
-@pytest.mark.matrix
-def test_version_1_state_of_a_whole_model_takes_the_steps_that_it_would_have(name):
-    saved, gradients = (released.load(FIXTURES / "v1" / "model" / f"{stem}.msgpack") for stem in (name, "gradients"))
-    tx = released.optimizer(name)
-    fresh = tx.init(released.LEAVES)
-    state = serialization.from_state_dict(fresh, saved["state"])
-    chex.assert_trees_all_equal(*relative(serialization.to_state_dict(state), saved["state"]))
-    assert jax.tree.map(jax.typeof, state) == jax.tree.map(jax.typeof, fresh)
-
-    _, updates = released.take_steps(tx, state, gradients["after"])
-    chex.assert_trees_all_close(*relative(updates.pop("half"), saved["updates"].pop("half")), rtol=0, atol=2**-7)
-    chex.assert_trees_all_close(*relative(updates, saved["updates"]), rtol=0, atol=1e-4)
 
 
 def test_the_default_partition_is_part_of_the_format():

@@ -17,6 +17,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import adablock_optax as ab
+from adablock_optax._src.basics import messages
 from adablock_optax._src.solvers import dispatch, platforms
 from adablock_optax._src.solvers.native import cuda, toolchain, trial
 from tests import reference
@@ -47,7 +48,7 @@ def use(monkeypatch):
     def use(path):
         solver = cuda.CudaSolver(path=path, platform="cpu", target=next(TARGETS))
         monkeypatch.setattr(dispatch, "CANDIDATES", dispatch.CANDIDATES | {"auto": (solver,), "native": (solver,)})
-        monkeypatch.setattr(dispatch, "_warned", set())
+        monkeypatch.setattr(dispatch, "_warn_once", messages.warn_once())
         return solver
 
     return use
@@ -234,7 +235,7 @@ def test_a_refusal_whose_reason_the_cuda_plugin_loses(tmp_path, monkeypatch):
 )
 def test_on_a_gpu_eigh_warns_however_small_the_leaf(monkeypatch, x64, platform, options, cause):
     monkeypatch.setattr(platforms, "backend_platform", lambda: platform)
-    monkeypatch.setattr(dispatch, "_warned", set())
+    monkeypatch.setattr(dispatch, "_warn_once", messages.warn_once())
     with pytest.warns(UserWarning, match=cause) as caught:
         assert [ab.solver_in_use(**options) for _ in range(2)] == ["eigh", "eigh"]
     assert len(caught) == 1

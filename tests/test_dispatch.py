@@ -9,13 +9,14 @@ import numpy as np
 import pytest
 
 import adablock_optax as ab
+from adablock_optax._src.basics import messages
 from adablock_optax._src.solvers import dispatch
 from tests.family import make, tree
 
 
 @pytest.fixture(autouse=True)
 def nothing_said_yet(monkeypatch):
-    monkeypatch.setattr(dispatch, "_warned", set())
+    monkeypatch.setattr(dispatch, "_warn_once", messages.warn_once())
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
@@ -56,14 +57,14 @@ def test_native_refuses_what_auto_hands_to_eigh():
 
 
 def test_auto_warns_once_of_eigh_and_only_for_a_large_leaf(recwarn):
-    def messages(solver, **columns):
+    def warned(solver, **columns):
         tx = ab.adablock(0.1, block_size=129, solver=solver)
         params = {name: jax.ShapeDtypeStruct((129, n), jnp.float32) for name, n in columns.items()}
         jax.eval_shape(tx.update, params, jax.eval_shape(tx.init, params))
         return [str(warning.message) for warning in recwarn]
 
-    assert messages("auto", small=3) == messages("eigh", large=500) == []
-    (message,) = messages("auto", large=500, larger=600)
+    assert warned("auto", small=3) == warned("eigh", large=500) == []
+    (message,) = warned("auto", large=500, larger=600)
     assert re.search("Leaf 'large'.*eigh.*up to 128", message)
 
 

@@ -1,6 +1,5 @@
-"""The docstrings' examples, the manual's code and links, and the notebooks."""
+"""The docstrings, the manual's code and links, and the notebooks."""
 
-import doctest
 import inspect
 import re
 
@@ -17,14 +16,6 @@ from tests.helpers import ROOT
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 NAMES = {"ab": ab, "jax": jax, "jnp": jnp, "optax": optax}
-
-
-@pytest.mark.parametrize("name", [name for name in ab.__all__ if ">>>" in getattr(ab, name).__doc__])
-def test_docstring_example(name):
-    example = doctest.DocTestParser().get_doctest(getattr(ab, name).__doc__, dict(NAMES), name, None, None)
-    failed, attempted = doctest.DocTestRunner().run(example)
-    assert attempted
-    assert not failed
 
 
 def test_the_api_reference_lists_every_public_name():

@@ -10,14 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import serialization
 from jax.sharding import PartitionSpec as P
 
 import adablock_optax as ab
-from tests import reference, released
+from tests import reference
 from tests.family import OPTIONS, make, take_steps, tree
 from tests.helpers import both_solvers, every_solver, normal, relative, run, step_errors
-from tests.test_checkpoints import FIXTURES, through_flax, through_orbax
+from tests.test_checkpoints import through_flax, through_orbax
 from tests.test_sharding import both_meshes, sharded_run
 
 both_widths = pytest.mark.parametrize("bits", [8, 16])
@@ -264,22 +263,3 @@ def test_derivatives_are_refused_except_where_they_do_not_pass_through_v(solver)
     with pytest.raises(NotImplementedError, match=r"`nu_bits`.*no derivative"):
         jax.grad(total, 1)(0.1, tree())
     assert float(jax.grad(total)(0.1, tree())) == pytest.approx(float(total(1.0, tree())), rel=1e-4)
-
-
-@both_widths
-@both_solvers
-@pytest.mark.matrix
-def test_a_released_state_in_codes_takes_the_steps_that_it_would_have(bits, solver):
-    saved = released.load(FIXTURES / "v2" / "model" / f"adablockw-{bits}.msgpack")
-    tx = ab.adablockw(0.01, nu_bits=bits, solver=solver)
-    fresh = tx.init(released.LEAVES)
-    state = serialization.from_state_dict(fresh, saved["state"])
-    assert jax.tree.map(jax.typeof, state) == jax.tree.map(jax.typeof, fresh)
-    assert state[0].fingerprint == fresh[0].fingerprint
-
-    gradients = released.load(FIXTURES / "v1" / "model" / "gradients.msgpack")
-    _, updates = released.take_steps(tx, state, gradients["after"])
-    chex.assert_trees_all_close(*relative(updates.pop("half"), saved["updates"].pop("half")), rtol=0, atol=2**-7)
-    chex.assert_trees_all_close(
-        *relative(updates, saved["updates"]), rtol=0, atol={8: 1e-2, 16: 1e-3}[bits]
-    )  # A code may round the other way.

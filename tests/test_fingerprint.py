@@ -1,5 +1,6 @@
 """Whatever keeps the meaning of Adam's state keeps ours usable, and another partition is still refused."""
 
+import functools
 import zlib
 
 import chex
@@ -16,7 +17,7 @@ import adablock_optax as ab
 from tests import released
 from tests.family import every_optimizer, make, take_steps, tree
 from tests.helpers import normal, relative
-from tests.test_checkpoints import FIXTURES
+from tests.released import FIXTURES
 
 
 def through_a_vector(state):
@@ -121,3 +122,19 @@ def test_a_version_1_fingerprint_is_checked_and_then_replaced():
 def test_the_fingerprint_is_as_documented():
     blocks, request = zlib.crc32(b"version 1;diagonal;runs 8 along 0") % 1024, zlib.crc32(b"FanIn(16)") % 1024
     assert ab.adablock(0.1).init(tree())[0].fingerprint == blocks * 2**14 + request * 2**4 + 3
+
+
+@pytest.mark.parametrize(
+    ("chooser", "spelled"),
+    [
+        (ab.fan_in(4), "FanIn(4)"),
+        (ab.fan_in(4, axes={"kernel": ab.Matrix(0, 1)}), "TracedFanIn(4,<axes>)"),
+        (ab.paper_partition(4), "PaperPartition(4)"),
+        (ab.by_path({"bias": ab.Full()}, default=ab.Blocks(4, 0)), "ByPath(((bias,Full())),Blocks(4,0))"),
+    ],
+)
+def test_renaming_a_private_class_keeps_the_fingerprint(chooser, spelled, request):
+    request.addfinalizer(functools.partial(setattr, type(chooser), "__name__", type(chooser).__name__))
+    type(chooser).__name__ = "Renamed"
+    fingerprint = int(ab.adablock(0.1, partition=chooser).init(tree())[0].fingerprint)
+    assert fingerprint >> 4 & 1023 == zlib.crc32(spelled.encode()) % 1024

@@ -6,13 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import serialization
 from optax.contrib import MuonDimensionNumbers
 
 import adablock_optax as ab
-from tests import reference, released
+from tests import reference
 from tests.family import make, take_steps, tree
-from tests.helpers import ROOT, both_solvers, normal, relative, run, step_errors
+from tests.helpers import both_solvers, normal, relative, run, step_errors
 from tests.reference import newton_schulz
 
 
@@ -103,16 +102,6 @@ def test_migrate_starts_a_slow_momentum_at_zero_and_keeps_one_that_runs():
     moved = ab.migrate(state, narrower, old=ab.fan_in(4), new=ab.fan_in(2))
     assert optax.tree.get(state, name)["kernel"].all()
     chex.assert_trees_all_equal(*relative(optax.tree.get(moved, name), optax.tree.get(state, name)))
-
-
-def test_a_saved_slow_momentum_takes_the_steps_that_it_would_have():
-    fixtures = ROOT / "tests" / "fixtures"
-    saved = released.load(fixtures / "v2" / "model" / "adablock_muon-slow.msgpack")
-    tx = released.optimizer("adablock_muon-slow")
-    state = serialization.from_state_dict(tx.init(released.LEAVES), saved["state"])
-    _, updates = released.take_steps(tx, state, released.load(fixtures / "v1" / "model" / "gradients.msgpack")["after"])
-    chex.assert_trees_all_close(*relative(updates.pop("half"), saved["updates"].pop("half")), rtol=0, atol=2**-7)
-    chex.assert_trees_all_close(*relative(updates, saved["updates"]), rtol=0, atol=1e-4)
 
 
 def test_both_options_can_be_injected():

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import adablock_optax as ab
+from adablock_optax._src.basics import messages
 from adablock_optax._src.solvers import dispatch, platforms, portable
 from tests import reference
 from tests.helpers import normal, run, step_errors
@@ -46,7 +47,7 @@ def test_blocks_in_several_chunks(monkeypatch):
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_it_is_a_tpus_default_where_no_eigenvalues_are_needed(monkeypatch):
     monkeypatch.setattr(platforms, "backend_platform", lambda: "tpu")
-    monkeypatch.setattr(dispatch, "_warned", set())
+    monkeypatch.setattr(dispatch, "_warn_once", messages.warn_once())
     assert ab.solver_in_use() == ab.solver_in_use(block_size=200) == "portable"
     assert "custom_call" not in lowered(ab.adablock(0.1), (256, 256), "tpu").as_text()
     with pytest.warns(UserWarning, match="using eigh.*need eigenvalues"):

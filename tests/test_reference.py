@@ -41,9 +41,8 @@ def test_blocks_of_any_shape_axis_and_size(solver, case, seed):
     check(ab.Blocks(size, axis), reference.runs(shape, size, axis), shape, solver, seed)
 
 
-@both_solvers
+@pytest.mark.parametrize("solver", ["native", pytest.param("eigh", marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("size", [2, 3, 10, 16, 25, 32, 64, 128])
-@pytest.mark.matrix
 def test_sizes_with_a_short_last_block(solver, size):
     shape = (size + size // 2, 37 if size <= 32 else 2)
     check(ab.Blocks(size, 0), reference.runs(shape, size, 0), shape, solver)

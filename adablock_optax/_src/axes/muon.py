@@ -72,21 +72,17 @@ def matrices_by_leaf(dimension_numbers: DimensionNumbers, axes: Axes | None, tre
 
 
 def _numbers_by_leaf(dimension_numbers: DimensionNumbers, tree: PyTree) -> list[MuonDimensionNumbers | None]:
-    found = []
-
-    def spread(prefix: jax.tree_util.KeyPath, numbers: MuonDimensionNumbers | None, subtree: PyTree) -> None:
+    """Spreads the prefix over the leaves, and checks what each one gets."""
+    prefix = dimension_numbers(tree) if callable(dimension_numbers) else dimension_numbers
+    spread = jax.tree.broadcast(prefix, tree, is_leaf=lambda x: isinstance(x, MuonDimensionNumbers | None))
+    found = jax.tree.structure(tree).flatten_up_to(spread)
+    for (keys, leaf), numbers in zip(jax.tree.leaves_with_path(tree), found, strict=True):
+        name, shape = trees.name_of(trees.path_of(keys)), trees.shape_of(leaf)
         if not isinstance(numbers, MuonDimensionNumbers | None):
             raise TypeError(
                 f"`muon_weight_dimension_numbers` must hold MuonDimensionNumbers or None, but has "
-                f"{messages.shown(numbers)} at '{trees.name_of(trees.path_of(prefix))}'."
+                f"{messages.shown(numbers)} at '{name}'."
             )
-        for keys, leaf in jax.tree.leaves_with_path(subtree):
-            shape = trees.shape_of(leaf)
-            if not all(-len(shape) <= axis < len(shape) for axis in jax.tree.leaves(numbers)):
-                name = trees.name_of(trees.path_of(prefix + keys))
-                raise ValueError(f"`muon_weight_dimension_numbers` gives {numbers} to '{name}', of shape {shape}.")
-            found.append(numbers)
-
-    prefixes = dimension_numbers(tree) if callable(dimension_numbers) else dimension_numbers
-    jax.tree.map_with_path(spread, prefixes, tree, is_leaf=lambda x: isinstance(x, MuonDimensionNumbers | None))
+        if not all(-len(shape) <= axis < len(shape) for axis in jax.tree.leaves(numbers)):
+            raise ValueError(f"`muon_weight_dimension_numbers` gives {numbers} to '{name}', of shape {shape}.")
     return found

@@ -3,7 +3,7 @@
 import inspect
 import sysconfig
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from pathlib import Path
 
 import jax
@@ -33,14 +33,17 @@ def warn(message: str) -> None:
     warnings.warn(message, stacklevel=1 + min(users or outside, default=0))
 
 
-def warn_once() -> Callable[[str | None], None]:
-    """A function that gives each warning once, for an optimizer whose `init` is often traced and then run."""
-    given: set[str] = set()
+def warn_once() -> Callable[..., None]:
+    """A function that gives each warning once, for code that runs again whenever it is traced.
 
-    def warn_if_new(message: str | None) -> None:
-        if message and message not in given:
+    It takes the message, or None for no warning. Messages that are given the same `kind` count as one.
+    """
+    given: set[Hashable] = set()
+
+    def warn_if_new(message: str | None, kind: Hashable = None) -> None:
+        if message and (kind or message) not in given:
             warn(message)
-            given.add(message)
+            given.add(kind or message)
 
     return warn_if_new
 

@@ -14,9 +14,9 @@ import jax
 import numpy as np
 
 from adablock_optax._src.basics import messages
-from adablock_optax._src.solvers.native import toolchain
 
 OPTION = "jax_remove_custom_partitioning_ptr_from_cache_key"
+_warn_once = messages.warn_once()
 
 
 @functools.cache
@@ -26,8 +26,9 @@ def tag(name: str) -> np.uint32:
 
 
 @functools.cache
-def _library_digest() -> str:
-    return toolchain.source_digest(Path(__file__).parents[1])
+def _library_digest() -> int:
+    """Of the Python files alone. A cached program calls the native library by name, and so holds none of its code."""
+    return zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))))
 
 
 def prepare(on_auto_mesh: bool) -> None:
@@ -37,7 +38,10 @@ def prepare(on_auto_mesh: bool) -> None:
     if jax.config.values[OPTION]:
         _load_lapack()
     elif on_auto_mesh:  # With no mesh, the step is most likely for one device, and is cached as it is.
-        _warn()
+        _warn_once(
+            "On an Auto mesh, a step that holds AdaBlock's solve misses JAX's persistent compilation cache in every "
+            f'run. Call jax.config.update("{OPTION}", True), which is safe for this library, or use an Explicit mesh.'
+        )
 
 
 @functools.cache
@@ -46,11 +50,3 @@ def _load_lapack() -> None:
     traced = functools.partial(jax.jit(jax.numpy.linalg.eigh).trace, jax.ShapeDtypeStruct((2, 2), np.float32))
     with ThreadPoolExecutor(1) as thread:  # A new thread is outside the caller's trace and mesh.
         thread.submit(lambda: traced().lower(lowering_platforms=("cpu",))).result()
-
-
-@functools.cache
-def _warn() -> None:
-    messages.warn(
-        "On an Auto mesh, a step that holds AdaBlock's solve misses JAX's persistent compilation cache in every run. "
-        f'Call jax.config.update("{OPTION}", True), which is safe for this library, or use an Explicit mesh.'
-    )

@@ -27,12 +27,20 @@ import numpy as np
 
 from adablock_optax._src.axes.roles import Axes
 from adablock_optax._src.basics.trees import parameter_of
+from adablock_optax._src.partitions.choosers import ByPath, FanIn, PaperPartition, TracedFanIn
 from adablock_optax._src.partitions.resolve import Leaf, Partition
 from adablock_optax._src.storage.encoding import UNCODED
 
 _HASH = 2**10 - 1
 _ANY_AXES = "<axes>"
 """Stands for every `Axes`, which changes whenever a layer is added."""
+_SAVED_NAMES: dict[type, str] = {
+    FanIn: "FanIn",
+    TracedFanIn: "TracedFanIn",
+    PaperPartition: "PaperPartition",
+    ByPath: "ByPath",
+}
+"""What saved states call our private classes, however those are renamed. A public class goes by its own name."""
 
 
 def _crc(parts: Sequence[str]) -> int:
@@ -43,7 +51,7 @@ def _spelled(value: object, unknown: str) -> str:
     """A rule or a chooser as text that is the same in every process. `unknown` stands for what cannot be."""
     if dataclasses.is_dataclass(value):
         fields = tuple(getattr(value, field.name) for field in dataclasses.fields(value) if field.compare)
-        return type(value).__name__ + _spelled(fields, unknown)
+        return _SAVED_NAMES.get(type(value), type(value).__name__) + _spelled(fields, unknown)
     if isinstance(value, tuple):
         return f"({','.join(_spelled(item, unknown) for item in value)})"
     if isinstance(value, Axes):

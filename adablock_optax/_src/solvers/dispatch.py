@@ -36,7 +36,7 @@ CANDIDATES: dict[str, tuple[Solver, ...]] = {
 LARGE_LEAF = 2**14
 """From so many weights on, eigh adds some tens of milliseconds to every step on a CPU."""
 
-_warned: set[tuple[str, type]] = set()
+_warn_once = messages.warn_once()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -184,11 +184,9 @@ def _warn_of_eigh(platform: str, cause: Exception, weights: int, leaf: str) -> N
     """Warns once for each kind of cause: always on a GPU or for a broken library, and otherwise for a large leaf."""
     in_use = platform in (platforms.default_platform(), platforms.backend_platform())
     matters = platform in ("cuda", "other") or type(cause) is RuntimeError or weights >= LARGE_LEAF
-    if not (in_use and matters) or (platform, type(cause)) in _warned:
-        return
-    _warned.add((platform, type(cause)))
-    message = f'{leaf}: solver="auto" is using eigh, which is far slower. {cause} solver="eigh" silences this.'
-    messages.warn(message)
+    if in_use and matters:
+        message = f'{leaf}: solver="auto" is using eigh, which is far slower. {cause} solver="eigh" silences this.'
+        _warn_once(message, kind=(platform, type(cause)))
 
 
 def solver_in_use(solver: SolverName = "auto", block_size: int = 16, dtype: jax.typing.DTypeLike = "float32") -> str:

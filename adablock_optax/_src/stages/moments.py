@@ -24,7 +24,7 @@ from adablock_optax._src.stages import accumulate, first_moment, moment_states, 
 from adablock_optax._src.stages.first_moment import FirstMoment
 from adablock_optax._src.stages.history import History
 from adablock_optax._src.stages.moment_states import BlockMomentsState, CodedMomentsState, MomentsState
-from adablock_optax._src.stages.pending import Pending
+from adablock_optax._src.stages.pending import Pending, check_solved
 from adablock_optax._src.storage import encoding, newcomers, products
 
 
@@ -125,6 +125,8 @@ class _BlockMoments:
     def update(
         self, updates: optax.Updates, state: MomentsState, params: optax.Params | None
     ) -> tuple[optax.Updates, MomentsState]:
+        check_solved("block_moments", updates)
+
         # Flatten everything into lists with one entry a leaf.
         leaves, moments, fingerprint, valid = moment_states.read(state, self.partition, self.bits)
         structure = jax.tree.structure(state.nu)

@@ -27,8 +27,15 @@ class PendingUpdateError(TypeError, AttributeError):
     """A pending update was used as an array."""
 
 
+class _PendingType(type):
+    """Where `jit` refuses an argument, it shows only the argument's type. So the type says what to do."""
+
+    def __repr__(cls) -> str:
+        return "<class 'Pending': add precondition() first>"
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Pending:
+class Pending(metaclass=_PendingType):
     """One leaf's update between `block_moments` and `precondition`: a solve that is yet to run.
 
     A stage in between amends it with `dataclasses.replace`, so that one solve runs whatever the chain. To JAX it is a
@@ -84,10 +91,6 @@ class Pending:
     __getattr__ = __array__ = __getitem__ = __float__ = __bool__ = __neg__ = __abs__ = _refuse
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _refuse
     __pow__ = __rpow__ = __matmul__ = __rmatmul__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
-
-
-# JAX's own errors print only the type's name.
-Pending.__name__ = Pending.__qualname__ = "PendingUpdate (add precondition() first)"
 
 
 def check_pending(stage: str, updates: optax.Updates) -> None:

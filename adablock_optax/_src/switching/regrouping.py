@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from adablock_optax._src.basics.arithmetic import ratio
 from adablock_optax._src.execution import explicit_axes
 from adablock_optax._src.partitions.layouts import Layout
-from adablock_optax._src.solvers import conversion, dispatch, eigh, spectral
+from adablock_optax._src.solvers import custom, dispatch, eigh, spectral
 from adablock_optax._src.solvers.problem import Operands, Scalars, variance_of
+from adablock_optax._src.storage import encoding, packing
 from adablock_optax._src.storage.encoding import Coded
 
 
@@ -30,7 +31,7 @@ def moved_moment(
             return packed
         if new.size == 1:
             return Coded(variance, jnp.zeros_like(packed, codes.dtype))
-        return new.apply(functools.partial(conversion.encoded, like=codes), (variance, packed), ())
+        return new.apply(functools.partial(_encoded, like=codes), (variance, packed), ())
 
     return explicit_axes.left_to_compiler(move, (variance_of(moment), moment), ())
 
@@ -64,7 +65,18 @@ def _eigenvalues(packed: jax.Array, layout: Layout) -> jax.Array:
 def _in_floats(moment: jax.Array | Coded, layout: Layout) -> jax.Array:
     if not isinstance(moment, Coded):
         return moment
-    return moment.variance[..., None] if layout.size == 1 else layout.apply(conversion.decoded, moment, ())
+    return moment.variance[..., None] if layout.size == 1 else layout.apply(custom.decoded, moment, ())
+
+
+def _encoded(
+    arrays: tuple[jax.Array, jax.Array], scalars: tuple[()], size: int, axis: int, *, like: jax.ShapeDtypeStruct
+) -> Coded:
+    """The kernel that finds the nearest codes, from V's diagonal and V. They get the dtype and the slots of `like`."""
+
+    def encode(_: spectral.Eigh, chunk: tuple[jax.Array, jax.Array], scalars: tuple[()]) -> Coded:
+        return encoding.encode(packing.unpack(chunk[1]), like)
+
+    return eigh.plain(encode, "other", arrays, scalars, size, axis)
 
 
 def _regrouped(packed: jax.Array, old: Layout, new: Layout) -> jax.Array:

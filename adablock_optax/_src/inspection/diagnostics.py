@@ -1,4 +1,4 @@
-"""A view inside the optimizer's state."""
+"""Sums up each leaf's blocks or sketch in a few numbers."""
 
 import collections
 import functools
@@ -15,11 +15,12 @@ from adablock_optax._src.basics.arithmetic import nan_unless, ratio
 from adablock_optax._src.basics.checks import Scalar
 from adablock_optax._src.basics.scopes import standard_promotion
 from adablock_optax._src.execution import explicit_axes
+from adablock_optax._src.inspection import measures
 from adablock_optax._src.partitions import resolve
 from adablock_optax._src.partitions.layouts import Layout
 from adablock_optax._src.sketch.ada_fd import AdaFDState
 from adablock_optax._src.sketch.directions import escaped_root
-from adablock_optax._src.solvers import diagonal, measures, problem
+from adablock_optax._src.solvers import diagonal, problem
 from adablock_optax._src.solvers.problem import Operands, Scalars
 from adablock_optax._src.stages import history, moment_states
 from adablock_optax._src.stages.clip import ClipSpectrumState

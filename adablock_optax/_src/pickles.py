@@ -1,0 +1,47 @@
+"""Keeps pickled states and axes opening, wherever their classes move within `_src`.
+
+A pickle names each class by its module. So these classes claim the package itself as their module, and each module
+that a release's pickles name instead gets a stand-in that holds them.
+"""
+
+import sys
+from types import ModuleType
+
+from adablock_optax._src.axes.roles import Axes, Elementwise, Lookup, Matrix, Unclear
+from adablock_optax._src.sketch.ada_fd import AdaFDState
+from adablock_optax._src.stages.clip import ClipSpectrumState
+from adablock_optax._src.stages.mask import RandomLayerMaskState
+from adablock_optax._src.stages.moment_states import BlockMomentsState, CodedMomentsState
+from adablock_optax._src.stages.precondition import PreconditionState
+from adablock_optax._src.stages.slow_momentum import SlowMomentumState
+
+PACKAGE = "adablock_optax"
+RELEASED_MODULES: dict[str, tuple[type, ...]] = {
+    # Format version 1.
+    "sketch.ada_fd": (AdaFDState,),
+    "stages.clip": (ClipSpectrumState,),
+    "stages.mask": (RandomLayerMaskState,),
+    "stages.moments": (BlockMomentsState,),
+    "stages.precondition": (PreconditionState,),
+    # Format version 2.
+    "_src.axes.roles": (Axes, Elementwise, Lookup, Matrix, Unclear),
+    "_src.sketch.ada_fd": (AdaFDState,),
+    "_src.stages.clip": (ClipSpectrumState,),
+    "_src.stages.mask": (RandomLayerMaskState,),
+    "_src.stages.moment_states": (BlockMomentsState, CodedMomentsState),
+    "_src.stages.precondition": (PreconditionState,),
+    "_src.stages.slow_momentum": (SlowMomentumState,),
+}
+"""The classes that released pickles look for in each module. These names are part of the format, and never change."""
+
+
+def register() -> None:
+    """Gives each class its public module, and makes it known under its released one, whether or not that exists."""
+    for released, classes in RELEASED_MODULES.items():
+        name = PACKAGE
+        for part in released.split("."):  # An import looks for each parent on its way.
+            name += f".{part}"
+            module = sys.modules.setdefault(name, ModuleType(name))
+        for saved in classes:
+            saved.__module__ = PACKAGE
+            setattr(module, saved.__name__, saved)
