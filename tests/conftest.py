@@ -1,3 +1,4 @@
+import collections
 import gc
 import os
 
@@ -9,6 +10,7 @@ from hypothesis import HealthCheck, settings
 
 def pytest_addoption(parser):
     parser.addoption("--as-users", action="store_true", help="one device and optimized code: skips the sharding tests")
+    parser.addoption("--each-value", action="store_true", help="of a matrix, only the cases that bring a new value")
 
 
 def pytest_configure(config):
@@ -25,14 +27,22 @@ def pytest_configure(config):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Of a test that is marked as a matrix, every case but the first is exhaustive."""
-    begun = set()
+def pytest_collection_modifyitems(config, items):
+    """Of a test that is marked as a matrix, every case but the first is exhaustive.
+
+    With `--each-value`, a matrix of 10 optimizers by 2 solvers keeps 11 cases, in which each of those values occurs.
+    """
+    seen, repeats = collections.defaultdict(set), []
     for item in items:
         if item.get_closest_marker("matrix"):
-            if item.function in begun:
+            values = {(name, repr(value)) for name, value in item.callspec.params.items()}
+            if seen[item.function]:
                 item.add_marker("exhaustive")
-            begun.add(item.function)
+            if config.getoption("--each-value") and values <= seen[item.function]:
+                repeats.append(item)
+            seen[item.function] |= values
+    config.hook.pytest_deselected(items=repeats)
+    items[:] = [item for item in items if item not in repeats]
 
 
 def pytest_runtest_setup(item):

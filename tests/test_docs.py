@@ -43,6 +43,7 @@ def test_a_pages_code_runs_and_its_links_resolve(page):
 
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
 @pytest.mark.exhaustive
+@pytest.mark.examples
 def test_notebook(path, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     notebook = nbclient.execute(nbformat.read(path, 4), cwd=tmp_path, timeout=180)
