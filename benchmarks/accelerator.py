@@ -24,8 +24,9 @@ from adablock_optax._src.solvers import platforms
 from adablock_optax._src.solvers.native import toolchain
 from benchmarks.baselines.muon import hidden_kernels
 from benchmarks.baselines.plain_adablock import plain_adablock
-from benchmarks.harness import report, timing
+from benchmarks.harness import results
 from benchmarks.tasks import full_size
+from benchmarks.timing import clock
 
 TOLERANCE = 1e-3
 FAILED = "FAILED"
@@ -45,9 +46,9 @@ def attempt(label: str, measure: Callable[[], float]) -> float | str:
     return result
 
 
-def shown(value: float | str, scale: float | str = 1.0, form: str = ".3g") -> str:
+def over(value: float | str, scale: float | str) -> float | str | None:
     """`value / scale`, or the error."""
-    return value if isinstance(value, str) else "" if isinstance(scale, str) else format(value / scale, form)
+    return value if isinstance(value, str) else None if isinstance(scale, str) else value / scale
 
 
 def error_against_float64(solver: Any, size: int, axis: int, method: str) -> float:
@@ -99,7 +100,7 @@ def accuracy(solvers: list[str], small: bool) -> list[dict[str, Any]]:
                 measure = functools.partial(error_in_codes, solver, size)
             error = attempt(f"{solver}, b = {size}", measure)
             too_large = not isinstance(error, str) and not error < TOLERANCE
-            rows[-1][solver] = f"{FAILED}: {error:.1e}" if too_large else shown(error, form=".1e")
+            rows[-1][solver] = f"{FAILED}: {error:.1e}" if too_large else error
     return rows
 
 
@@ -117,7 +118,7 @@ def error_in_codes(solver: Any, size: int) -> float:
 
 def seconds(call: Callable[[], Any]) -> float:
     """The median time of a call."""
-    return timing.race({"": call}, rounds=2)[""]
+    return clock.race({"": call}, rounds=2)[""]
 
 
 def plain_routines(small: bool) -> dict[str, float | str]:
@@ -126,7 +127,7 @@ def plain_routines(small: bool) -> dict[str, float | str]:
 
     def measure(routine: Any) -> float:
         tx = plain_adablock(1e-3, 16, implementation=routine)
-        return seconds(timing.updater(tx, params, timing.warm_state(tx, params, 32))) / params.size
+        return seconds(clock.updater(tx, params, clock.warm_state(tx, params, 32))) / params.size
 
     routines = {"default": None} | {name: kinds[name.upper()] for name in EIGH_ROUTINES[platforms.default_platform()]}
     return {name: attempt(f"plain, {name}", functools.partial(measure, kind)) for name, kind in routines.items()}
@@ -139,13 +140,13 @@ def updates(title: str, workload: full_size.Workload, plain: float | str) -> lis
 
     def measure(tx: optax.GradientTransformation) -> float:
         params = optax.tree.zeros_like(shapes)
-        return seconds(timing.updater(tx, params, timing.warm_state(tx, params, 32)))
+        return seconds(clock.updater(tx, params, clock.warm_state(tx, params, 32)))
 
     def moments(solver: Any) -> float:
-        return seconds(timing.state_updater(ab.block_moments(block_size=16, solver=solver), shapes))
+        return seconds(clock.state_updater(ab.block_moments(block_size=16, solver=solver), shapes))
 
     def copy() -> float:
-        return seconds(timing.stepper(lambda x: x + 1, jnp.zeros(description.state_bytes // 4)))
+        return seconds(clock.stepper(lambda x: x + 1, jnp.zeros(description.state_bytes // 4)))
 
     optimizers = {
         "AdamW": optax.adamw(1e-3),
@@ -166,9 +167,9 @@ def updates(title: str, workload: full_size.Workload, plain: float | str) -> lis
         {
             "model": title,
             "update": name,
-            "ms": shown(t, 1e-3),
-            "÷ AdamW": shown(t, times["AdamW"]),
-            "plain ÷": shown(slow, t),
+            "ms": over(t, 1e-3),
+            "÷ AdamW": over(t, times["AdamW"]),
+            "plain ÷": over(slow, t),
         }
         for name, t in times.items()
     ]
@@ -192,15 +193,15 @@ def whole_steps(title: str, workload: full_size.Workload) -> dict[str, Any]:
             updates, state = tx.update(gradients, carry[1], carry[0])
             return optax.apply_updates(carry[0], updates), state
 
-        return seconds(timing.stepper(step, (params, tx.init(params)), workload.batches))
+        return seconds(clock.stepper(step, (params, tx.init(params)), workload.batches))
 
     adam = attempt(f"{title}, AdamW's step", lambda: measure(optax.adamw(1e-4)))
     ours = attempt(f"{title}, AdaBlock's step", lambda: measure(ab.adablockw(1e-4)))
     return {
         "model": title,
-        "AdamW, ms": shown(adam, 1e-3),
-        "AdaBlock, ms": shown(ours, 1e-3),
-        "ratio": shown(ours, adam),
+        "AdamW, ms": over(adam, 1e-3),
+        "AdaBlock, ms": over(ours, 1e-3),
+        "ratio": over(ours, adam),
     }
 
 
@@ -223,7 +224,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, help="default: a file in benchmarks/results named after the card")
     args = parser.parse_args()
     platform, card = platforms.default_platform(), jax.devices()[0].device_kind
-    output = args.output or report.RESULTS / f"accelerator-{re.sub(r'[^a-z0-9]+', '-', card.lower())}.json"
+    output = args.output or results.FOLDER / f"accelerator-{re.sub(r'[^a-z0-9]+', '-', card.lower())}.json"
     solvers = ["native", "portable", "eigh"] if platform in toolchain.PLATFORMS else ["portable", "eigh"]
     if "native" in solvers and not toolchain.library_path(platform).exists():
         print(f"Building the {platform} solver for this machine", flush=True)
@@ -237,18 +238,18 @@ def main() -> None:
         "default solver": [{"b": size, "solver": ab.solver_in_use(block_size=size)} for size in SIZES],
         "error against float64": accuracy(solvers, args.small),
     }
-    report.write(output, tables)
+    results.write(output, tables=tables)
     plain = plain_routines(args.small)
-    tables["plain vmap(eigh)"] = [{"routine": name, "ns a weight": shown(t, 1e-9)} for name, t in plain.items()]
+    tables["plain vmap(eigh)"] = [{"routine": name, "ns a weight": over(t, 1e-9)} for name, t in plain.items()]
     workloads = {"GPT-2 small": full_size.gpt2(args.small), "ResNet-18": full_size.resnet18(args.small)}
     for title, workload in workloads.items():
         tables.setdefault("updates", []).extend(updates(title, workload, plain["default"]))
-        report.write(output, tables)
+        results.write(output, tables=tables)
     for title, workload in workloads.items():
         tables.setdefault("whole steps", []).append(whole_steps(title, workload))
-        report.write(output, tables)
+        results.write(output, tables=tables)
     tables["targets on an H100"] = targets(tables)
-    report.save(output, tables)
+    results.save(output, tables=tables)
     sys.exit(FAILED in str(tables))
 
 

@@ -1,10 +1,6 @@
-"""ADA-FD in online regression and one-pass classification, against other forms of AdaGrad.
-
-Each method gets the same search: five rates at each of three deltas, judged by its online loss or mistakes.
-"""
+"""ADA-FD in online regression and one-pass classification, against other forms of AdaGrad."""
 
 import functools
-import math
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -21,10 +17,10 @@ import adablock_optax as ab
 from benchmarks.baselines import adagrad
 from benchmarks.baselines.fd_son import fd_son
 from benchmarks.baselines.radagrad import radagrad
-from benchmarks.harness import cli, data, report, timing
-from benchmarks.harness.study import search
+from benchmarks.harness import cli, data, results, tuning
+from benchmarks.timing import clock
 
-DELTAS = (0.01, 0.1, 1.0)
+STARTS = [{"rate": 0.3, "delta": delta} for delta in (0.01, 0.1, 1.0)]
 MOST_FOR_FULL = 1000  # Features. Beyond this, full-matrix AdaGrad would take days.
 Method = Callable[[Any, Any], optax.GradientTransformation]
 
@@ -119,47 +115,34 @@ def compare(stream: Stream, rule: str) -> tuple[list[dict[str, Any]], dict[str, 
         def run(rate: float, delta: float, method: Method = method) -> Any:
             return jax.block_until_ready(play(method, hinge, rate, delta, *arrays))
 
-        def total(rate: float, delta: float) -> float:
-            return float(np.nan_to_num(run(rate, delta)[1].sum(), nan=math.inf))
+        def total(knobs: dict[str, float]) -> float:
+            return float(np.nan_to_num(run(**knobs)[1].sum(), nan=np.inf))
 
-        grid = {(r, d): x for d in DELTAS for r, x in search(functools.partial(total, delta=d), 0.3, 5, 3).items()}
-        best = min(grid, key=grid.__getitem__)
-        calls[name] = functools.partial(run, *best)
+        best, _ = tuning.tune(total, STARTS, ("rate", "delta", "fine rate"))
+        calls[name] = functools.partial(run, **best)
         weights, costs = calls[name]()
-        rows[name] = {
-            "rule": rule,
-            "method": name,
-            "rate": f"{best[0]:g}",
-            "delta": f"{best[1]:g}",
-            cost: f"{grid[best]:.0f}",
-        }
+        rows[name] = {"rule": rule, "method": name, **best, cost: costs.sum()}
         if hinge:
-            rows[name]["test accuracy"] = f"{100 * np.mean(stream.test[0] @ weights * stream.test[1] > 0):.1f}"
+            rows[name]["test accuracy"] = 100 * np.mean(stream.test[0] @ weights * stream.test[1] > 0)
         rounds = np.linspace(0, len(costs) - 1, 40, dtype=int)
-        lines[name] = report.line(rounds, np.cumsum(costs)[rounds])
-    for name, seconds in timing.race(calls, rounds=3).items():
-        rows[name]["seconds"] = f"{seconds:.3f}"
-    return list(rows.values()), {
-        "lines": lines,
-        "axes": {"xlabel": "round", "ylabel": cost, "title": f"{stream.name}\n{rule}"},
-    }
+        lines[name] = [rounds, np.cumsum(costs)[rounds]]
+    axes = {"xlabel": "round", "ylabel": cost, "title": f"{stream.name}\n{rule}"}
+    timed = [rows[name] | {"seconds": seconds} for name, seconds in clock.race(calls, rounds=3).items()]
+    return timed, {"lines": lines, "axes": axes}
 
 
 def main() -> None:
     """Runs both problems under both update rules."""
     parser = cli.parser(__doc__)
     parser.add_argument("--libsvm", type=Path, nargs=2, metavar=("TRAIN", "TEST"), help="Gisette's or Epsilon's files")
-    parser.add_argument("--rounds", type=int, default=2000, help="of the regression")
-    args = parser.parse_args()
-    with cli.plain_data_errors():
-        real = libsvm(*args.libsvm) if args.libsvm else digits(args.data)
-    tables, panels = {}, []
-    for title, stream in (("online regression", regression(args.rounds)), ("online classification", real)):
+    args, tables, panels = parser.parse_args(), {}, []
+    real = libsvm(*args.libsvm) if args.libsvm else digits(args.data)
+    for title, stream in (("online regression", regression(2000)), ("online classification", real)):
         for rule in ("mirror descent", "dual averaging"):
             rows, panel = compare(stream, rule)
             tables.setdefault(title, []).extend(rows)
             panels.append(panel)
-    report.save(args.results / "online.json", tables, {"online": panels})
+    results.save(args.results / "online.json", tables=tables, figures={"online": panels})
 
 
 if __name__ == "__main__":

@@ -17,7 +17,9 @@ from tqdm import tqdm
 
 import adablock_optax as ab
 from adablock_optax._src.solvers.native import cuda
-from benchmarks.harness import report, traffic
+from benchmarks.harness import results
+from benchmarks.render.tables import markdown
+from benchmarks.timing import traffic
 from tests import family
 
 # NVIDIA's figures for the A100 with 80 GB, in the fields of XLA's GpuTargetConfigProto.
@@ -93,7 +95,7 @@ def update_of_v(name, solver, mesh):
     tx = ab.block_moments(partition=rule, solver=solver)
     compiled = compile_step(lambda *arguments: tx.update(*arguments)[1], tx, shape, mesh, PartitionSpec())
     temporary = compiled.memory_analysis().temp_size_in_bytes / math.prod(shape)
-    return f"{temporary:.1f}" if temporary <= MOST_FOR_V else f"{FAILED}: {temporary:.1f}"
+    return round(temporary, 1) if temporary <= MOST_FOR_V else f"{FAILED}: {temporary:.1f}"
 
 
 def whole_update(name, solver, mesh, spec):
@@ -104,7 +106,7 @@ def whole_update(name, solver, mesh, spec):
         return f"{FAILED}: the state is gathered"
     if solver == "native" and cuda.CudaSolver.target not in compiled.as_text():
         return f"{FAILED}: no native call"
-    return f"{compiled.memory_analysis().temp_size_in_bytes * mesh.size / math.prod(LEAF):.1f}"
+    return round(compiled.memory_analysis().temp_size_in_bytes * mesh.size / math.prod(LEAF), 1)
 
 
 def main():
@@ -129,7 +131,7 @@ def main():
     def of_optimizer(name):
         solvers = [None] if "ada_fd" in name else args.solvers
         return {
-            solver or "no solver": " / ".join(whole_update(name, solver, *placement) for placement in placements)
+            solver or "no solver": [whole_update(name, solver, *placement) for placement in placements]
             for solver in solvers
         }
 
@@ -142,9 +144,9 @@ def main():
     }
     print("Temporary bytes a weight. A whole update's are on one device / four, Auto / four, Explicit.")
     for name, rows in tables.items():
-        print(f"\n{name}\n{report.table(rows)}")
+        print(f"\n{name}\n{markdown(rows)}")
     if args.output:
-        report.write(args.output, tables)
+        results.write(args.output, tables=tables)
     sys.exit(FAILED in str(tables))
 
 

@@ -17,7 +17,7 @@ from benchmarks.baselines.radagrad import project, radagrad
 from benchmarks.baselines.shampoo import scale_by_shampoo
 from benchmarks.baselines.soap import scale_by_soap
 from benchmarks.baselines.tonga import scale_by_tonga
-from benchmarks.sketch_speed import SIZE, svd_form
+from benchmarks.timing.sketch import SIZE, svd_form
 from tests import reference
 from tests.helpers import normal, relative, run, step_errors
 

@@ -1,261 +1,256 @@
-"""The tasks and the tuning of the benchmarks on language models, physics, LoRA, splats, GANs and growth."""
+"""The tuner, the record of runs, the runner and the renderer, on made-up tasks. Then the results that we publish."""
 
+import dataclasses
+import functools
+import json
 import math
+import re
+import shutil
 
 import chex
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
-import scipy.linalg
-import scipy.special
-from jax.sharding import AxisType
-from jax.sharding import PartitionSpec as P
 
-from benchmarks import growth, overview
-from benchmarks.harness import data, descent, ladder, traffic
-from benchmarks.harness.study import Study
-from benchmarks.harness.training import Knobs, Setting, Task, Trainer
-from benchmarks.language import __main__ as language
-from benchmarks.language.field import BEST, FIELD, START
-from benchmarks.language.leads import LEADS
-from benchmarks.niches import field
-from benchmarks.tasks import gan, lora, modern, physics, splats
-from benchmarks.tasks.fast_lenet import FastLeNet
-from benchmarks.tasks.lenet import LeNet
-from tests.helpers import normal, relative
+import adablock_optax as ab
+from benchmarks import language, memory, niches, race
+from benchmarks.baselines.muon import hidden_kernels
+from benchmarks.harness import ladder, probe, results, tuning
+from benchmarks.harness.contest import Contender, Contest
+from benchmarks.harness.runner import Runner
+from benchmarks.harness.runs import Runs
+from benchmarks.harness.training import Setting, Task, Trainer
+from benchmarks.paper import __main__ as paper
+from benchmarks.paper.terms import MLP
+from benchmarks.render import overview, tables
+from tests.helpers import ROOT, normal, python, relative
 
-
-def tiny_language_task():
-    split = {"text": np.arange(72).reshape(8, 9) % 5}
-    return Task(modern.Transformer(5, 8, layers=1, head_size=4), split, split, split, 4)
+SPLIT = {"image": normal(64, 20), "label": np.arange(64, dtype=np.int32) % 3}
+TASK = Task(MLP(3), SPLIT, SPLIT, SPLIT, 16)
+ADAM = Contender(optax.adam, {"rate": 0.01, "b2": 0.99}, ["rate"])
 
 
-def test_descent_ends_with_every_hyperparameter_inside_what_it_tried():
-    tried = set()
+class Formula:
+    """A trainer whose loss is its contender's `optimizer`, called with the knobs, the steps and the seed."""
 
-    def loss(setting):
-        tried.add(setting)
-        return math.log(setting.rate / 0.115) ** 2 + (setting.knob.b1 - 0.6) ** 2 + math.log(setting.knob.decay) ** 2
+    def __init__(self, version, contender):
+        self.version, self.loss = version, contender.optimizer
 
-    best = descent.descend(loss, Setting(0.01, Knobs(decay=4.0), 1, 0), ["rate", "b1", "decay", "fine rate"])
-    assert best == Setting(0.113, Knobs(b1=0.6, decay=1.0), 1, 0)
-    assert {0.4, 0.7} <= {setting.knob.b1 for setting in tried}
-    assert {0.5, 2.0} <= {setting.knob.decay for setting in tried}
+    def probe(self, knobs):
+        return [self.version]
 
+    def state_bytes(self, knobs):
+        return 1000
 
-def test_tuning_on_several_seeds_is_not_misled_by_one_lucky_run(monkeypatch):
-    def loss(self, name, setting):
-        luck = 2 if (setting.rate, setting.seed) == (0.04, 0) else 0
-        return math.log2(setting.rate / 0.02) ** 2 - luck
-
-    monkeypatch.setattr(Study, "loss", loss)
-    study, start = object.__new__(Study), Setting(0.02, Knobs(), 1, 0)
-    assert descent.tune(study, "Adam", start, ["rate"]) == (start._replace(rate=0.04), 3)
-    assert descent.tune(study, "Adam", start, ["rate"], seeds=(0, 4, 5)) == (start, 9)
+    def outcome(self, setting, checkpoint, tested):
+        return {"loss": self.loss(steps=setting.steps, seed=setting.seed, **setting.knobs)}
 
 
-def test_what_a_seed_does_to_both_sides_is_no_error():
-    shared = np.array([-0.1, 0.0, 0.1])
-    assert ladder.crossing({100: 3 + shared, 400: 1 + shared}, 2 + shared) == pytest.approx((200, 0))
+def faster(speed, best_rate=0.01):
+    """A contender that needs `speed` times fewer steps at its best rate."""
+
+    def loss(steps, seed, rate):
+        return 10 - math.log(speed * steps) + math.log(rate / best_rate) ** 2 + 0.3 * seed
+
+    return Contender(loss, {"rate": 0.01}, ["rate"])
 
 
-def test_a_known_gain_on_muon_is_found_with_its_standard_error(monkeypatch):
-    def loss(self, name, setting):
-        speed = 1.1 * math.exp(0.01 * (setting.seed - 8)) if name == BEST else 1
-        return 10 - math.log(speed * setting.steps) + 0.3 * setting.seed
-
-    monkeypatch.setattr(Study, "loss", loss)
-    tuned = dict.fromkeys(["Muon", BEST], (Setting(0.02, START, 400, 0), 1))
-    _, needed = language.against_muon(object.__new__(Study), tuned, language.FRESH_SEEDS)[BEST]
-    assert needed == pytest.approx((440, 0.01 * np.std(range(5), ddof=1) / 5**0.5))
+def run_formulas(folder, contenders, version=1.0, **options):
+    contest = Contest("toy", None, contenders, **{"steps": 400, "timed": False, "trainer": Formula} | options)
+    Runner(contest, version, folder).run()
+    return results.read(folder / "toy.json")
 
 
-def test_a_run_with_several_knobs_is_not_repeated(tmp_path, monkeypatch):
-    def loss():
-        study = Study(tmp_path / "runs.jsonl", tiny_language_task(), {"Muon": FIELD["Muon"]})
-        return study.loss("Muon", Setting(0.02, START, 20, 0))
-
-    first = loss()
-    assert first < math.log(5) / 2
-    monkeypatch.delattr(Trainer, "run")
-    assert loss() == first
+def recorded(folder):
+    return [json.loads(line) for line in (folder / "runs" / "toy.jsonl").read_text("utf-8").splitlines()]
 
 
-@pytest.mark.parametrize("name", FIELD | LEADS)
-def test_a_language_contenders_step_keeps_its_types(name):
-    task, setting = tiny_language_task(), Setting(0.02, START, 1, 0)
-    trainer = Trainer(task, (FIELD | LEADS)[name])
-    before = jax.eval_shape(trainer.start, setting)
-    after, _ = jax.eval_shape(trainer.step, before, task.train, 0, setting)
-    assert jax.tree.map(lambda x: (x.shape, x.dtype), after) == jax.tree.map(lambda x: (x.shape, x.dtype), before)
+def test_tuning_ends_with_every_knob_inside_what_it_tried():
+    tried = []
+
+    def loss(knobs):
+        tried.append(knobs)
+        return math.log(knobs["rate"] / 0.115) ** 2 + (knobs["b1"] - 0.6) ** 2 + math.log(knobs["decay"]) ** 2
+
+    best, count = tuning.tune(loss, [{"rate": 0.01, "b1": 0.9, "decay": 4.0}], ["rate", "b1", "decay", "fine rate"])
+    assert (best, count) == ({"rate": 0.113, "b1": 0.6, "decay": 1.0}, len(tried))
+    assert {0.4, 0.7} <= {knobs["b1"] for knobs in tried}
+    assert {0.5, 2.0} <= {knobs["decay"] for knobs in tried}
 
 
-def test_the_transformer_sees_no_later_token():
-    model, text = modern.Transformer(5, 8, layers=1, head_size=4), np.arange(9)[None] % 5
-    variables = jax.jit(model.init, static_argnums=2)(jax.random.key(0), {"text": text}, False)
+def test_a_second_start_finds_a_deeper_dip_and_divergence_is_passed_over():
+    def loss(knobs):
+        dips = 1 + abs(knobs["b2"] - 0.999), 9 * abs(knobs["b2"] - 0.5)
+        return math.inf if knobs["rate"] > 0.01 else min(dips) + abs(math.log(knobs["rate"] / 0.0025))
 
-    @jax.jit
-    def hidden(text):
-        _, seen = model.apply(variables, {"text": text}, False, capture_intermediates=True)
-        return seen["intermediates"]["Layer_0"]["__call__"][0][0]
-
-    changed = np.abs(hidden(text) - hidden(np.where(np.arange(9) == 4, 0, text))).max(1) > 0
-    assert changed.tolist() == [False] * 4 + [True] * 4
+    starts = [{"rate": 0.01, "b2": b2} for b2 in (0.999, 0.5)]
+    assert tuning.tune(loss, starts[:1], ["rate", "b2"])[0] == {"rate": 0.0025, "b2": 0.999}
+    assert tuning.tune(loss, starts, ["rate", "b2"])[0] == {"rate": 0.0025, "b2": 0.5}
 
 
-def test_rotary_scores_depend_only_on_the_distance():
-    query, key = (modern.rotate(np.broadcast_to(normal(8, seed=seed), (6, 8))) for seed in (0, 1))
-    scores = query @ key.T
-    chex.assert_trees_all_close(*relative(scores[1:, 1:], scores[:-1, :-1]), rtol=0, atol=1e-5)
-    assert np.ptp(scores[0]) > 0.1
+@pytest.mark.parametrize(("seeds", "rate"), [((0,), 0.04), ((0, 4, 5), 0.02)])
+def test_tuning_on_several_seeds_is_not_misled_by_one_lucky_run(tmp_path, seeds, rate):
+    def loss(steps, seed, rate):
+        return math.log2(rate / 0.02) ** 2 - 2 * ((rate, seed) == (0.04, 0))
+
+    result = run_formulas(tmp_path, {"Adam": Contender(loss, {"rate": 0.02}, ["rate"])}, tuning_seeds=seeds)
+    assert result["entries"]["Adam"]["knobs"] == {"rate": rate}
+    assert {run["knobs"]["rate"] for run in recorded(tmp_path) if run["seed"] not in seeds} == {rate}
 
 
-def test_the_gpt2_preset_reads_its_shards_and_has_its_size(tmp_path):
-    tokens = np.arange(3000, dtype=np.uint16)
-    shard = np.pad(np.int32([20240520, 1, len(tokens)]), (0, 253)).tobytes() + tokens.tobytes()
-    for name in ("fineweb_train_000001.bin", "fineweb_val_000000.bin"):
-        (tmp_path / name).write_bytes(shard)
-    task = modern.gpt2_small(tmp_path)
-    assert task.train["text"][:, [0, -1]].tolist() == [[0, 1024], [1024, 2048]]
-    trainer, setting = Trainer(task, FIELD["AdamW"]), Setting(0.02, START, 1, 0)
-    (variables, _), loss = jax.eval_shape(lambda: trainer.step(trainer.start(setting), task.train, 0, setting))
-    assert sum(x.size for x in jax.tree.leaves(variables)) == 12 * 12 * 768**2 + 2 * 50304 * 768
-    assert loss.dtype == "float32"
-    (tmp_path / "fineweb_val_000000.bin").write_bytes(shard[:-2])
-    with pytest.raises(data.DataError, match=r"fineweb_val.*damaged"):
-        data.fineweb(tmp_path)
+def test_the_crossing_is_interpolated_in_the_log_of_the_length():
+    rungs = {100: [2.9, 3.0, 3.1], 400: [0.9, 1.0, 1.1]}
+    assert ladder.crossing(rungs, [2.0] * 3) == pytest.approx((200, 0.1 / 3**0.5 * math.log(4) / 2))
+    assert ladder.crossing(rungs, [1.9, 2.0, 2.1]) == pytest.approx((200, 0))  # What a seed does to both sides cancels.
+    assert ladder.crossing(rungs, [0.5] * 3) is None
 
 
-def test_the_known_solutions_solve_their_equations():
-    """By central differences in float64."""
-    points, h = np.random.default_rng(0).uniform(-0.9, 0.9, (50, 2)), 1e-4
-
-    def derivatives(u, step):
-        ahead, behind = u(points + step), u(points - step)
-        return (ahead - behind) / (2 * h), (ahead - 2 * u(points) + behind) / h**2
-
-    u = physics.EQUATIONS["burgers"].solution
-    (along_x, twice_along_x), (along_t, _) = derivatives(u, [h, 0]), derivatives(u, [0, 2 * h])
-    assert np.abs(along_t + u(points) * along_x - 0.1 / np.pi * twice_along_x).max() < 1e-3
-    edges = np.array([[-1, 0.3], [1, 0.3], [0.4, -1]])
-    for equation in physics.EQUATIONS.values():
-        np.testing.assert_allclose(equation.constrain(edges, 7.0), equation.solution(edges), atol=1e-6)
+@pytest.mark.parametrize("options", [{}, {"rival_steps": 800}, {"rival_climbs": True}])
+def test_known_gains_are_found_whoever_climbs(tmp_path, options):
+    field = {"rival": faster(1), "fast": faster(3, best_rate=0.04), "slow": faster(0.7), "hopeless": faster(0.01)}
+    result = run_formulas(tmp_path, field, lengths=(1 / 8, 1 / 4, 1 / 2, 1, 2, 4), **options)
+    rows = tables.of(result)["toy"]
+    assert [row["fewer steps"] for row in rows] == ["1", "3.00 ± 0.00", "0.70 ± 0.00", "not bracketed"]
+    assert [row["seeds ahead"] for row in rows[1:]] == ["3 of 3", "0 of 3", "0 of 3"]
 
 
-def test_the_residuals_of_a_polynomial():
-    points = normal(20, 2)
-    x, y = points.T.astype(float)
-    found = {name: own.residual(lambda p: p[:, 0] ** 3 * p[:, 1], points) for name, own in physics.EQUATIONS.items()}
-    source = 5 * np.pi**2 * physics.EQUATIONS["poisson"].solution(points.astype(float))
-    expected = {"poisson": -6 * x * y - source, "burgers": 2 * x**3 + 3 * x**5 * y**2 - 0.6 / np.pi * x * y}
-    chex.assert_trees_all_close(*relative(found, expected), rtol=0, atol=1e-5)
+def test_the_share_of_a_known_gain_that_a_follower_keeps(tmp_path):
+    follower = faster(math.exp(0.8), best_rate=0.04)._replace(tunes=(), follows="floats")
+    result = run_formulas(tmp_path, {"rival": faster(1), "floats": faster(math.e, best_rate=0.04), "codes": follower})
+    assert tables.of(result)["toy"][2]["gain kept"] == "80% ± 0%"
 
 
-def test_splats_are_gaussians():
-    rows, places = normal(splats.SPLATS, 8).astype(float), normal(5, 2, seed=1)
-    colours = np.full((5, 3), 0.5)
-    for x, y, *log_radii, angle, red, green, blue in rows:
-        turn = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
-        precision, offsets = np.linalg.inv(turn * np.exp(log_radii) ** 2 @ turn.T), places - [x, y]
-        colours += np.outer(np.exp(-((offsets @ precision) * offsets).sum(1) / 2), [red, green, blue])
-    batch = {"place": places, "colour": colours + 0.1}
-    found = splats.Splats().apply({"params": {"splats": jnp.asarray(rows)}}, batch, False)
-    assert found["loss"] == pytest.approx(-20, abs=0.01)
+def test_a_changed_optimizer_is_tuned_again_from_where_it_was_and_an_unchanged_one_is_not(tmp_path):
+    field = {"far": faster(1, best_rate=0.64)}
+    first = run_formulas(tmp_path, field)
+    count = len(recorded(tmp_path))
+    assert run_formulas(tmp_path, field, version=1.001)["entries"]["far"]["losses"] == first["entries"]["far"]["losses"]
+    assert len(recorded(tmp_path)) == count
+    for _ in range(2):
+        run_formulas(tmp_path, field, version=1.1)
+        assert [run["knobs"]["rate"] for run in recorded(tmp_path)[count:]] == [1.28, 0.64, 0.32, 0.64, 0.64, 0.64]
 
 
-def test_a_bert_layer_ignores_padding_and_an_adapter_starts_at_nothing():
-    shapes = {f"attention.self.{part}": (24, 24) for part in ("query", "key", "value")}
-    shapes |= {"attention.output.dense": (24, 24), "intermediate.dense": (30, 24), "output.dense": (24, 30)}
-    shapes |= {"attention.output.LayerNorm": (24,), "output.LayerNorm": (24,)}
-    own = {
-        name: (normal(*shape, seed=seed) / 3, normal(shape[0], seed=seed + 9))
-        for seed, (name, shape) in enumerate(shapes.items())
-    }
-
-    def dense(name, x):
-        return x @ own[name][0].T + own[name][1]
-
-    def norm(name, x):
-        return (x - x.mean(1, keepdims=True)) / x.std(1, keepdims=True) * own[name][0] + own[name][1]
-
-    hidden = normal(1, 5, 24)
-    x = hidden[0, :3].astype(float)
-    for _ in lora.ADAPTED:
-        q, k, v = (dense(f"attention.self.{part}", x).reshape(3, 12, 2) for part in ("query", "key", "value"))
-        weights = scipy.special.softmax(np.einsum("ihd,jhd->hij", q, k) / 2**0.5, -1)
-        attended = np.einsum("hij,jhd->ihd", weights, v).reshape(3, 24)
-        x = norm("attention.output.LayerNorm", x + dense("attention.output.dense", attended))
-        wide = dense("intermediate.dense", x)
-        x = norm("output.LayerNorm", x + dense("output.dense", wide * scipy.special.ndtr(wide)))
-    weights = {
-        f"encoder.layer.{layer}.{name}.{kind}": array
-        for layer in lora.ADAPTED
-        for name, pair in own.items()
-        for kind, array in zip(("weight", "bias"), pair, strict=True)
-    }
-    batch = {"hidden": hidden, "mask": np.arange(5)[None] < 3, "target": x.mean(0, keepdims=True)}
-    model = lora.Adapted(lora.Bert(weights))
-    found, variables = jax.jit(lambda: model.init_with_output(jax.random.key(0), batch, False))()
-    assert abs(found["loss"]) < 1e-6
-    assert len(variables["params"]) == 6
+def test_a_contest_that_follows_another_needs_its_results(tmp_path):
+    with pytest.raises(SystemExit, match="results of first"):
+        run_formulas(tmp_path, {"own": faster(1)}, follows="first")
+    results.write(tmp_path / "first.json", entries={"own": {"knobs": {"rate": 0.5}}})
+    result = run_formulas(tmp_path, {"own": faster(1)._replace(tunes=())}, follows="first")
+    assert result["entries"]["own"]["knobs"] == {"rate": 0.5}
 
 
-def test_lbfgs_finds_a_least_squares_fit_through_the_trainer():
-    class Line(nn.Module):
-        @nn.compact
-        def __call__(self, batch, train):
-            return {"loss": jnp.mean((nn.Dense(1, use_bias=False)(batch["x"]) - batch["y"]) ** 2)}
-
-    split = {"x": normal(16, 3) * np.float32([1, 10, 0.1]), "y": normal(16, 1, seed=1)}
-    trainer = Trainer(Task(Line(), split, split, split, 16), field.physics(full_batch=True)["L-BFGS"])
-    variables, _ = trainer.run(Setting(1.0, Knobs(), 30, 0), None)
-    expected = np.linalg.lstsq(split["x"].astype(float), split["y"])[0]
-    chex.assert_trees_all_close(*relative(variables["params"]["Dense_0"]["kernel"], expected), rtol=0, atol=1e-2)
-
-
-def test_the_frechet_distance_against_a_matrix_root():
-    first, second = normal(50, 4), 1 + normal(60, 4, seed=1) @ normal(4, 4, seed=2)
-    own, other = np.cov(first.T), np.cov(second.T)
-    expected = np.sum((first.mean(0) - second.mean(0)) ** 2) + np.trace(
-        own + other - 2 * scipy.linalg.sqrtm(own @ other)
-    )
-    assert jax.jit(gan.frechet_distance)(first, second) == pytest.approx(expected.real, rel=1e-4)
+@pytest.mark.parametrize(
+    ("options", "repeated"),
+    [({"solver": "eigh"}, False), ({"nesterov": True}, True), ({"partition": ab.Blocks(16, axis=-1)}, True)],
+    ids=["other rounding", "other momentum", "other blocks"],
+)
+def test_a_run_is_repeated_only_if_the_updates_have_changed(tmp_path, options, repeated):
+    for changes in ({}, options):
+        trainer = Trainer(TASK, lambda setting, changes=changes: ab.adablock(setting.knobs["rate"], **changes))
+        trainer.outcome = lambda *args: {"loss": 1.0}
+        Runs(tmp_path / "runs" / "toy.jsonl", {"ours": trainer}).record("ours", Setting({"rate": 0.01}, 5))
+    assert len(recorded(tmp_path)) == 1 + repeated
 
 
-def test_the_fast_lenet_is_lenet():
-    images, plain, fast = normal(3, 28, 28, 1), LeNet(widths=(3, 4, 5)), FastLeNet(widths=(3, 4, 5))
-    shapes = jax.eval_shape(lambda: plain.init(jax.random.key(0), images, method="logits"))
-    variables = jax.tree.map(lambda like: normal(*like.shape), shapes)
-    chex.assert_trees_all_close(
-        *relative(
-            *(jax.jit(own.apply, static_argnames="method")(variables, images, method="logits") for own in (fast, plain))
-        ),
-        rtol=0,
-        atol=1e-5,
-    )
+def test_an_interrupted_run_goes_on_exactly(tmp_path, monkeypatch):
+    trainer, setting = Trainer(TASK, lambda _: optax.adam(0.01)), Setting({}, 10, 1)
+    expected, batches, checkpoint = trainer.train(setting), Task.batches, tmp_path / "run.checkpoint"
+
+    def interrupted(self, seed, start):
+        yield from (batch for _, batch in zip(range(6), batches(self, seed, start), strict=False))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Task, "batches", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train(setting, checkpoint, save_every=0)
+    chex.assert_trees_all_equal(*relative(trainer.train(setting, checkpoint), expected))  # Four steps are left.
+    assert not checkpoint.exists()
 
 
-@pytest.mark.several_devices
-def test_traffic_counts_a_loops_every_turn():
-    @jax.shard_map(mesh=jax.make_mesh((8,), ("x",), (AxisType.Auto,)), in_specs=P("x"), out_specs=P("x"))
-    def seven_sums(x):
-        return jax.lax.fori_loop(0, 7, lambda _, x: x + jax.lax.psum(x, "x"), x)
+def test_a_real_contest_is_recorded_and_never_run_twice(tmp_path, monkeypatch):
+    field = {"Adam": ADAM, "SGD": Contender(functools.partial(optax.sgd, momentum=0.9), {"rate": 1e-6})}
+    contest = Contest("toy", None, field, 20, lengths=(0.5, 2), test_metric="accuracy")
+    Runner(contest, TASK, tmp_path).run()
+    result = results.read(tmp_path / "toy.json")
+    adam, sgd = tables.of(result)["toy"]
+    assert (sgd["fewer steps"], sgd["seeds ahead"]) == ("not bracketed", "0 of 3")
+    assert adam["ms a step"] > 0
+    assert result["entries"]["Adam"]["state bytes"] == 4 * (2 * (21 * 100 + 101 * 3) + 2)
+    assert overview.whole_call(result, "SGD") == "optax.sgd(schedule, momentum=0.9)"
+    assert all("test" not in run for run in recorded(tmp_path) if run["seed"] == 0)
 
-    assert traffic.bytes_received(jax.jit(seven_sums).lower(jnp.ones((8, 5))).compile().as_text()) == 7 * 5 * 4
+    monkeypatch.delattr(Trainer, "train")
+    Runner(dataclasses.replace(contest, timed=False), TASK, tmp_path).run()
+    assert results.read(tmp_path / "toy.json")["entries"]["Adam"]["losses"] == result["entries"]["Adam"]["losses"]
 
 
-@pytest.mark.several_devices
-def test_adablock_exchanges_nothing_where_muon_does():
-    assert growth.exchanged("AdaBlock-16", 128, axis=0) == 0
-    assert growth.exchanged("Muon", 128, axis=1) == 4 * (1 + 5 * 128**2)  # A norm, and a Gram matrix in each iteration.
-
-
-def test_the_overview_divides_the_chosen_optimizers_costs_by_its_rivals():
-    rows = [
-        {"optimizer": "Adam", "fewer steps": "1.00×", "ms a step": "10.0", "state, kB": "100"},
-        {"optimizer": overview.WIDE, "fewer steps": "4.00×", "ms a step": "20.0", "state, kB": "900"},
+def test_numbers_are_formatted_only_in_the_table():
+    rows = [{"a | b": "x | y", "big": 12345.6, "a ÷ b": 1.2345, "list": [0.0, 4.4], "blank": None}]
+    assert re.split(r" *(?<!\\)\| *", tables.markdown(rows).splitlines()[-1])[1:-1] == [
+        *(r"x \| y", "12,346", "1.23×", "0 / 4.4")
     ]
-    (row,) = overview.tables({"lora": rows})["headline"]
+    assert tables.over_seeds([-1.0, -2.0, -3.0], "negative") == "2.00 ± 0.58"
+    assert tables.over_seeds([-2.0, -4.0], "log10") == "1.0e-03 (1.0e-04 to 1.0e-02)"
+    assert tables.over_seeds([1.0, None]) == "diverged"
+
+
+def test_the_overview_divides_the_chosen_optimizers_costs_by_its_rivals(tmp_path):
+    result = run_formulas(tmp_path, {"Adam": faster(1), overview.WIDE: faster(4)}, lengths=(1 / 2, 1 / 8))
+    result["entries"]["Adam"]["step seconds"] = 0.01
+    result["entries"][overview.WIDE] |= {"step seconds": 0.02, "state bytes": 9000, "call": "f({})"}
+    (row,) = overview.tables({"lora": result})["headline"]
     assert [row["Steps to the same loss"], row["Time to it"], row["State"]] == ["0.25×", "0.50×", "9×"]
+
+
+# The published results.
+
+CONTESTS = {own.name: own for module in (race, memory, language, niches) for own in module.CONTESTS}
+CONTESTS |= {own.name: own for own in (*paper.SMALL, paper.IN_FULL)}
+
+
+def published(name):
+    return results.read(results.FOLDER / f"{name}.json")
+
+
+@pytest.mark.parametrize("name", CONTESTS)
+def test_a_result_is_of_todays_contest(name):
+    calls = [(optimizer, entry["call"]) for optimizer, entry in published(name)["entries"].items()]
+    assert calls == [(optimizer, contender.call()) for optimizer, contender in CONTESTS[name].contenders.items()]
+
+
+@pytest.mark.parametrize("optimizer", niches.DEFAULT | niches.WIDE)
+def test_the_published_runs_are_of_todays_algorithm(optimizer):
+    """If this fails, run every benchmark again. This contest stands for them all, since it needs no data."""
+    contest, entry = CONTESTS["burgers"], published("burgers")["entries"][optimizer]
+    assert probe.agree(entry["probe"], contest.trainers(contest.task(None))[optimizer].probe(entry["knobs"]))
+
+
+@pytest.mark.parametrize("advice", overview.HEADLINES + overview.OTHERS, ids=lambda advice: advice.contest)
+def test_a_call_in_the_overview_runs_and_takes_the_steps_that_were_measured(advice):
+    page = "README.md" if advice in overview.HEADLINES else "docs/choosing.md"
+    (row,) = (line for line in (ROOT / page).read_text("utf-8").splitlines() if advice.job in line)
+    call, peak = re.search(r"`(.*)` *\| *(\S+)", row).groups()
+    names = {"ab": ab, "jax": jax, "optax": optax, "schedule": optax.constant_schedule(float(peak))}
+    exec(
+        re.search(r"```python\n(.*?)```", (ROOT / "docs/choosing.md").read_text("utf-8"), re.S)[1],
+        helpers := dict(names),
+    )
+
+    contest = dataclasses.replace(CONTESTS[advice.contest], shape=lambda *_: 1.0, wrap=lambda tx, *_, **__: tx)
+    knobs = published(advice.contest)["entries"][advice.chosen]["knobs"]
+    measured = contest.optimizer(contest.contenders[advice.chosen], Setting(knobs, 1))
+    params = {name: {"kernel": jnp.ones((5, 3)), "bias": jnp.ones(3)} for name in ("hidden", "head")}
+    assert helpers["hidden_kernels"](params) == hidden_kernels(params)
+    summaries = jax.jit(lambda: [probe.summary(tx, params) for tx in (eval(call, helpers | names), measured)])()
+    np.testing.assert_allclose(*summaries, rtol=1e-3)
+
+
+def test_the_manuals_tables_are_those_of_the_result_files(tmp_path):
+    docs = shutil.copytree(ROOT / "docs", tmp_path / "docs", ignore=shutil.ignore_patterns("*.png"))
+    shutil.copy(ROOT / "README.md", tmp_path)
+    python("-m", "benchmarks.redraw", "--docs", docs)
+    for page in tmp_path.rglob("*.md"):
+        assert page.read_bytes() == (ROOT / page.relative_to(tmp_path)).read_bytes()
+    assert {x.name for x in docs.rglob("*.png")} == {x.name for x in (ROOT / "docs").rglob("*.png")}

@@ -1,8 +1,6 @@
-"""The programs of docs/recipes.md, run as they stand against the real libraries, and the tuner that measures them."""
+"""The programs of docs/recipes.md, run as they stand against the real libraries."""
 
 import ast
-import json
-import math
 
 import chex
 import jax
@@ -12,38 +10,35 @@ import optax
 import pytest
 
 import adablock_optax as ab
-from benchmarks.harness import report
-from benchmarks.recipes import jobs
-from benchmarks.recipes.__main__ import Runs, rows_of
-from benchmarks.recipes.jobs import JOBS, Job, Setting
+from benchmarks.harness import results
+from benchmarks.recipes import programs
+from benchmarks.recipes.__main__ import CONTESTS, PPO
 from tests import reference
 from tests.helpers import correlated_inputs, normal, run, size_ratios, step_errors
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:__main__")
-ON_THE_PAGE = [name for name, job in JOBS.items() if isinstance(job.source, str)]
+ON_THE_PAGE = {own.name.removeprefix("recipe-"): own.task(None) for own in CONTESTS if own.task(None) is not PPO}
 
 
 def measured(name):
-    """The rows of tuned Adam and of the recipe."""
-    rows = json.loads((report.RESULTS / f"recipe-{name}.json").read_text("utf-8"))["tables"][f"recipe-{name}"]
-    return rows[0], rows[-1]
+    """The entries of tuned Adam and of the recipe."""
+    adam, *_, ours, _ = results.read(results.FOLDER / f"recipe-{name}.json")["entries"].values()
+    return adam, ours
 
 
 @pytest.mark.parametrize("name", ON_THE_PAGE)
 def test_a_recipe_shows_the_setting_that_was_measured(name):
-    program, (_, ours) = jobs.program_of(JOBS[name].source), measured(name)
-    tuned = jobs.with_optimizer(program, JOBS[name].calls[-1], Setting(ours["rate"], ours["b1"], ours["b2"]), seed=0)
-    assert ast.unparse(ast.parse(program)) == tuned
+    text, (_, ours) = ON_THE_PAGE[name].text, measured(name)
+    assert ast.unparse(ast.parse(text)) == programs.with_optimizer(text, ours["call"], ours["knobs"], seed=0)
 
 
 @pytest.mark.parametrize("name", ON_THE_PAGE)
 @pytest.mark.exhaustive
+@pytest.mark.examples
 def test_a_recipe_does_as_well_as_tuned_adam(name):
     """The margin is two of Adam's standard errors, and a little for a job on which both reach the optimum."""
-    job = JOBS[name]
-    done = jobs.run(jobs.program_of(job.source))
-    adams, error = map(float, measured(name)[0][job.measure].split("±"))
-    assert job.score(done) < 1.0001 * adams + 2 * error
+    done, (adams,) = programs.run(ON_THE_PAGE[name].text), measured(name)[0]["losses"].values()
+    assert ON_THE_PAGE[name].loss(done) < 1.0001 * np.mean(adams) + 2 * np.std(adams, ddof=1) / len(adams) ** 0.5
     if name == "pruning":
         assert [float(jnp.mean(weights == 0)) for weights in done.params.values()] == [0.5] * 3
     if name == "keras":
@@ -60,7 +55,7 @@ def test_a_masked_gradient_alone_does_not_hold_a_weight_still():
 
 
 def test_both_ways_to_accumulate_take_the_steps_of_the_whole_batch():
-    page = jobs.run(jobs.program_of("Gradient accumulation"))
+    page = programs.run(programs.on_the_page("Gradient accumulation"))
     batches, params = normal(12, 8, 4, 6), {"kernel": normal(6, 3, seed=1) / 3}
     state, gradient, seen, steps = page.tx.init(params), jax.grad(page.loss), [], []
     for micro_batches in batches:
@@ -77,7 +72,7 @@ def test_both_ways_to_accumulate_take_the_steps_of_the_whole_batch():
 def test_the_chain_runs_its_optimizer_only_at_real_steps():
     calls = []
     counting = optax.stateless(lambda updates, _: jax.debug.callback(lambda: calls.append(1)) or updates)
-    program = jobs.program_of("Gradient accumulation").replace("tx = ab.adablock(1e-3)", "")
+    program = programs.on_the_page("Gradient accumulation").replace("tx = ab.adablock(1e-3)", "")
     exec(program, page := {"tx": counting})
     run(page["accumulating"], normal(24, 2))
     jax.effects_barrier()
@@ -85,7 +80,7 @@ def test_the_chain_runs_its_optimizer_only_at_real_steps():
 
 
 def test_muons_settings_carry_over():
-    ours = jobs.run(jobs.program_of("Coming from Muon").replace("width = 768", "width = 48")).tx
+    ours = programs.run(programs.on_the_page("Coming from Muon").replace("width = 768", "width = 48")).tx
     theirs = optax.contrib.muon(0.02, weight_decay=0.1)
     gradients = {"up": {"kernel": normal(30, 48, 96), "bias": normal(30, 96)}, "down": {"kernel": normal(30, 192, 48)}}
     zeros = jax.tree.map(lambda x: np.zeros_like(x[0]), gradients)
@@ -96,28 +91,9 @@ def test_muons_settings_carry_over():
     chex.assert_trees_all_close(*decays)
 
 
-def test_tuning_finds_a_best_setting_that_lies_far_from_the_defaults(tmp_path):
-    script = tmp_path / "script.py"
-    script.write_text("import optax\nseed, steps = 0, 100\nschedule = None\ntx = None\n")
-
-    def score(done):
-        """A shallow dip near the defaults, and a deep one at a short memory. High rates diverge."""
-        rate, b1, b2 = float(done.schedule(5)), done.tx["b1"], done.tx["b2"]
-        dips = 1 + abs(b1 - 0.9) + abs(b2 - 0.999), 9 * (abs(b1 - 0.7) + abs(b2 - 0.8))
-        return math.nan if rate > 0.1 else min(dips) + abs(math.log(rate / 0.002)) + done.seed
-
-    job = Job(script, ("(lambda _, **decays: decays)({})",), "score", score, 0.05, tuning_seeds=1)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(optax, "adam", lambda _, **decays: decays)
-        patch.setattr(jax, "clear_caches", lambda: None)
-        rows = rows_of(Runs(tmp_path / "runs.jsonl", job))
-    settings = [(row["rate"], row["b1"], row["b2"], row["score"]) for row in rows]
-    assert settings == [(0.002, 0.7, 0.8, "3.00 ± 0.71"), (0.002, 0.9, 0.999, "4.00 ± 0.71"), settings[0]]
-    assert rows_of(Runs(tmp_path / "runs.jsonl", job._replace(score=None))) == rows  # Nothing is run again.
-
-
 @pytest.mark.exhaustive
+@pytest.mark.examples
 def test_ppo_learns_to_balance_the_pole():
-    program = jobs.program_of(JOBS["ppo"].source).replace("LONGEST_EPISODE = 16,", "LONGEST_EPISODE = 1,")
-    (returns,) = jobs.run(program.replace("0, 1024", "0, 512")).returns
+    program = PPO.text.replace("LONGEST_EPISODE = 16,", "LONGEST_EPISODE = 1,")
+    (returns,) = programs.run(program.replace("0, 1024", "0, 512")).returns
     assert returns[0] < 50 < 150 < returns[-1]

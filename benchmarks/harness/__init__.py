@@ -1,1 +1,1 @@
-"""What the benchmarks share: data, the training loop, tuning, timing and reports."""
+"""What runs a contest: its declaration, the training loop, the record of runs, the tuner and the runner."""

@@ -38,8 +38,8 @@ SHA256 = {
 }
 
 
-class DataError(Exception):
-    """A file is missing or damaged."""
+class DataError(SystemExit):
+    """A file is missing or damaged. The program ends with the message, and no traceback."""
 
 
 def _download(url: str) -> Path:

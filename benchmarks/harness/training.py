@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import pickle
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,10 +15,21 @@ import numpy as np
 import optax
 from tqdm import tqdm
 
+from benchmarks.harness import probe
 from benchmarks.harness.data import Split
 
-Shape = Callable[[jax.Array, jax.Array], jax.Array]
-"""A schedule's shape: from the step and the run's length to a share of the peak rate."""
+CURVE_POINTS = 20
+
+Knobs = Mapping[str, float]
+"""An optimizer's hyperparameters, by name. They are traced, so that all its runs share one compilation."""
+
+
+class Setting(NamedTuple):
+    """One run of an optimizer."""
+
+    knobs: Knobs
+    steps: int
+    seed: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,93 +66,29 @@ class Task:
                 start += 1
 
 
-class Knobs(NamedTuple):
-    """The hyperparameters beside the rate, for a study that tunes several. An optimizer reads those that it has.
-
-    Attributes:
-        second_rate: The peak rate of parameters that get one of their own, such as a language model's head.
-        third_rate: The same for another group, such as its embedding.
-        slow_decay: That of a second momentum.
-    """
-
-    b1: float = 0.9
-    b2: float = 0.99
-    decay: float = 0.0
-    second_rate: float = 0.0
-    third_rate: float = 0.0
-    slow_decay: float = 0.985
-
-
-class Tuned(NamedTuple):
-    """What an optimizer is built from. The values are traced, so that all its runs share one compilation."""
-
-    schedule: optax.Schedule
-    peak: jax.Array
-    knob: Any
-
-    def peaking_at(self, peak: float) -> optax.Schedule:
-        """The schedule, with another peak."""
-        return lambda step: self.schedule(step) * peak / self.peak
-
-
-@dataclasses.dataclass(frozen=True)
-class Contender:
-    """An optimizer, and where its tuning starts.
-
-    Attributes:
-        rate: The first peak learning rate to try.
-        knobs: The values to try for one more hyperparameter, the first while the rate is searched. Or one `Knobs`,
-            from which `descent.tune` starts.
-        extras: From `(model, variables, batch, key)` to more keyword arguments for `update`.
-    """
-
-    build: Callable[[Tuned], optax.GradientTransformation]
-    rate: float
-    knobs: tuple[float, ...] | tuple[Knobs] = (0.0,)
-    extras: Callable[..., dict[str, Any]] = lambda *args: {}
-
-
-class Setting(NamedTuple):
-    """One run of a contender."""
-
-    rate: float
-    knob: float | Knobs
-    steps: int
-    seed: int
-
-
-def warmup_cosine(step: jax.Array, steps: jax.Array) -> jax.Array:
-    """A linear rise over the first 5% of the run, and then a cosine to 0."""
-    done = (step + 1) / (steps + 1)
-    return jnp.where(done < 0.05, done / 0.05, (1 + jnp.cos(jnp.pi * (done - 0.05) / 0.95)) / 2)
-
-
-def warmup_flat_linear(step: jax.Array, steps: jax.Array) -> jax.Array:
-    """A linear rise over the first 5% of the run, and a linear fall to 0 over the last 70%."""
-    done = (step + 1) / (steps + 1)
-    return jnp.minimum(jnp.minimum(done / 0.05, 1), (1 - done) / 0.7)
+def no_extras(model: nn.Module, variables: Any, batch: Split, key: jax.Array) -> dict[str, Any]:
+    """What most optimizers need beside the gradients and the parameters."""
+    return {}
 
 
 class Trainer:
-    """Trains one task with one optimizer. A carry is `(variables, optimizer state)`."""
+    """Trains one task with the optimizer that `build` makes from a setting. A carry is `(variables, its state)`."""
 
-    def __init__(self, task: Task, contender: Contender, shape: Shape = warmup_cosine) -> None:
-        self.task, self.contender, self.shape = task, contender, shape
-        self.start = jax.jit(self._start)
-        self._step = jax.jit(self.step, donate_argnums=0)
+    def __init__(
+        self, task: Task, build: Callable[[Setting], optax.GradientTransformation], extras: Callable = no_extras
+    ) -> None:
+        self.task, self.extras = task, extras
+        self.optimizer = lambda setting: optax.with_extra_args_support(build(setting))
+        self.start, self._summary = jax.jit(self._start), jax.jit(self._summarize)
+        self.step = jax.jit(self._step, donate_argnums=0)
         self._measure = jax.jit(functools.partial(task.model.apply, train=False, rngs=jax.random.key(0)))
-
-    def _optimizer(self, setting: Setting) -> optax.GradientTransformationExtraArgs:
-        tuned = Tuned(lambda step: setting.rate * self.shape(step, setting.steps), setting.rate, setting.knob)
-        return optax.with_extra_args_support(self.contender.build(tuned))
 
     def _start(self, setting: Setting) -> Any:
         example = {name: array[:2] for name, array in self.task.train.items()}
         variables = self.task.model.init(jax.random.key(setting.seed), example, train=False)
-        return variables, self._optimizer(setting).init(variables["params"])
+        return variables, self.optimizer(setting).init(variables["params"])
 
-    def step(self, carry: Any, batch: Split, index: jax.Array, setting: Setting) -> tuple[Any, jax.Array]:
-        """The next carry, and the batch's loss."""
+    def _step(self, carry: Any, batch: Split, index: jax.Array, setting: Setting) -> tuple[Any, jax.Array]:
         (variables, state), model = carry, self.task.model
         key, params = jax.random.fold_in(jax.random.key(setting.seed), index), variables["params"]
 
@@ -152,37 +99,44 @@ class Trainer:
             return metrics["loss"], changed
 
         (value, changed), gradients = jax.value_and_grad(loss, has_aux=True)(params)
-        extras = self.contender.extras(model, variables, batch, key)
-        updates, state = self._optimizer(setting).update(gradients, state, params, **extras)
+        extras = self.extras(model, variables, batch, key)
+        updates, state = self.optimizer(setting).update(gradients, state, params, **extras)
         return ({**changed, "params": optax.apply_updates(params, updates)}, state), value
 
-    def evaluate(self, variables: Any, split: Split) -> dict[str, float]:
-        """The model's metrics over a whole split."""
-        size, chunk = len(next(iter(split.values()))), self.task.chunk
-        starts = range(0, size, chunk)
-        parts = [self._measure(variables, {name: x[at : at + chunk] for name, x in split.items()}) for at in starts]
-        weights = [min(chunk, size - at) for at in starts]
-        return {name: float(np.average([part[name] for part in parts], weights=weights)) for name in parts[0]}
+    def _summarize(self, setting: Setting, variables: Any, batch: Split) -> jax.Array:
+        extras = self.extras(self.task.model, variables, batch, jax.random.key(0))
+        return probe.summary(self.optimizer(setting), variables["params"], **extras)
 
-    def run(
-        self, setting: Setting, checkpoint: Path | None, save_every: float = 120, label: str = ""
-    ) -> tuple[Any, list]:
-        """Trains to the end, or until the loss is not finite.
+    def probe(self, knobs: Knobs) -> jax.Array:
+        """The summary of the optimizer's updates to this model."""
+        setting = Setting(knobs, probe.STEPS)
+        return self._summary(setting, self.start(setting)[0], next(self.task.batches(0)))
+
+    def state_bytes(self, knobs: Knobs) -> int:
+        """The size of the optimizer's state."""
+        _, state = jax.eval_shape(self.start, Setting(knobs, 1))
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
+
+    def steps(self, setting: Setting, carry: Any = None, first: int = 0) -> Iterator[tuple[Any, float]]:
+        """The carry and the batch's loss after each step. The next step deletes that carry."""
+        carry = carry or self.start(setting)
+        for index, batch in zip(range(first, setting.steps), self.task.batches(setting.seed, first), strict=False):
+            carry, loss = self.step(carry, batch, index, setting)
+            yield carry, float(loss)
+
+    def train(self, setting: Setting, checkpoint: Path | None = None, save_every: float = 120) -> tuple[Any, list]:
+        """The variables at the end, or once the loss is not finite, and the training loss at each step.
 
         Every `save_every` seconds it writes `checkpoint`, from which an interrupted run goes on.
-
-        Returns:
-            The variables, and the training loss at each step.
         """
         carry, losses, saved = self.start(setting), [], time.monotonic()
         if checkpoint and checkpoint.exists():
             leaves, losses = pickle.loads(checkpoint.read_bytes())
             carry = jax.tree.unflatten(jax.tree.structure(carry), map(jnp.asarray, leaves))
-        steps = tqdm(range(len(losses), setting.steps), label, leave=False)
-        for index, batch in zip(steps, self.task.batches(setting.seed, len(losses)), strict=False):
-            carry, loss = self._step(carry, batch, index, setting)
-            losses.append(float(loss))
-            if not np.isfinite(losses[-1]):
+        remaining = self.steps(setting, carry, len(losses))
+        for carry, loss in tqdm(remaining, total=setting.steps - len(losses), leave=False, disable=None):
+            losses.append(loss)
+            if not np.isfinite(loss):
                 break
             if checkpoint and time.monotonic() - saved >= save_every:
                 partial = checkpoint.with_suffix(".partial")
@@ -192,3 +146,20 @@ class Trainer:
         if checkpoint:
             checkpoint.unlink(missing_ok=True)
         return carry[0], losses
+
+    def evaluate(self, variables: Any, split: Split) -> dict[str, float]:
+        """The model's metrics over a whole split."""
+        size, chunk = len(next(iter(split.values()))), self.task.chunk
+        starts = range(0, size, chunk)
+        parts = [self._measure(variables, {name: x[at : at + chunk] for name, x in split.items()}) for at in starts]
+        weights = [min(chunk, size - at) for at in starts]
+        return {name: float(np.average([part[name] for part in parts], weights=weights)) for name in parts[0]}
+
+    def outcome(self, setting: Setting, checkpoint: Path, tested: bool) -> dict[str, Any]:
+        """A run's final validation loss. If it is `tested`, also its test metrics and its curve of training loss."""
+        variables, losses = self.train(setting, checkpoint)
+        found = {"loss": self.evaluate(variables, self.task.validation)["loss"]}
+        if tested:
+            found["test"] = self.evaluate(variables, self.task.test) | self.task.score(variables)
+            found["curve"] = [part.mean() for part in np.array_split(losses, min(CURVE_POINTS, len(losses)))]
+        return found

@@ -13,8 +13,8 @@ from tqdm import tqdm
 
 import adablock_optax as ab
 from adablock_optax._src.storage import packing
-from benchmarks.harness import cli, data, report
-from benchmarks.harness.training import Contender, Setting, Task, Trainer
+from benchmarks.harness import cli, data, results
+from benchmarks.harness.training import Setting, Task, Trainer
 from benchmarks.tasks.classifier import Classifier
 
 RATE, DELTA, SIZES = 1e-3, 1e-4, (1, 5, 10, 25, 50)
@@ -51,13 +51,13 @@ def terms(before: Any, after: Any, size: int) -> np.ndarray:
 def measure(task: Task, size: int, samples: int, every: int) -> np.ndarray:
     """The four figures after each stretch of steps. A sample of Term A or B stands for its whole stretch."""
     partition = ab.paper_partition(size) if size > 1 else ab.Diagonal()
-    trainer = Trainer(task, Contender(lambda t: ab.adablock(t.peak, eps=DELTA, partition=partition), RATE))
-    setting, step, rows = Setting(RATE, 0.0, samples * every, 0), jax.jit(trainer.step), []
-    carry = trainer.start(setting)
-    for index, batch in zip(tqdm(range(setting.steps), f"b = {size}"), task.batches(0), strict=False):
-        before, (carry, _) = carry, step(carry, batch, index, setting)
-        if (index + 1) % every == 0:
-            rows.append(terms(before[1][0], carry[1][0], size))
+    trainer, rows = Trainer(task, lambda _: ab.adablock(RATE, eps=DELTA, partition=partition)), []
+    steps = tqdm(trainer.steps(Setting({}, samples * every)), f"b = {size}", samples * every)
+    for count, ((_, (moments, *_)), _) in enumerate(steps, 1):
+        if count % every == every - 1:
+            before = jax.tree.map(np.array, moments)
+        elif count % every == 0:
+            rows.append(terms(before, moments, size))
     result = np.array(rows)
     result[:, 1:3] = every * result[:, 1:3].cumsum(0)
     return result
@@ -68,24 +68,17 @@ def main() -> None:
     parser = cli.parser(__doc__)
     parser.add_argument("--preset", choices=("small", "paper"), default="small", help="2 epochs, or 100")
     args = parser.parse_args()
-    with cli.plain_data_errors():
-        task = Task(MLP(), *data.mnist(args.data), 128)
+    task = Task(MLP(), *data.mnist(args.data), 128)
     samples, every = (12, 72) if args.preset == "small" else (100, task.epoch)
     curves = {size: measure(task, size, samples, every) for size in SIZES}
     names, steps = ("log-determinant", "Term A", "Term B", "Term D"), every * np.arange(1, samples + 1)
-    rows = [
-        {"b": size, **{n: f"{x:,.0f}" if abs(x) > 1000 else f"{x:.3g}" for n, x in zip(names, curve[-1], strict=True)}}
-        for size, curve in curves.items()
-    ]
+    rows = [{"b": size, **dict(zip(names, curve[-1], strict=True))} for size, curve in curves.items()]
     panels = [
-        {
-            "lines": {f"b = {b}": report.line(steps, c[:, n]) for b, c in curves.items()},
-            "axes": {"title": name, "xlabel": "step"},
-        }
+        {"lines": {f"b = {b}": [steps, c[:, n]] for b, c in curves.items()}, "axes": {"title": name, "xlabel": "step"}}
         for n, name in enumerate(names)
     ]
     stem = f"terms-{args.preset}"
-    report.save(args.results / f"{stem}.json", {stem: rows}, {stem: panels})
+    results.save(args.results / f"{stem}.json", tables={stem: rows}, figures={stem: panels})
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 from tqdm import tqdm
 
 import adablock_optax as ab
-from benchmarks.harness import cli, report
+from benchmarks.harness import cli, results
 
 Loss = Callable[[jax.Array], jax.Array]
 RATES = np.geomspace(1e-3, 10, 13, dtype=np.float32)
@@ -59,15 +59,12 @@ def paths(title: str, loss: Loss, start: tuple[float, float], steps: int) -> tup
         found = np.asarray(jax.lax.map(path, RATES))
         losses = np.asarray(jax.vmap(jax.vmap(loss))(found))
         best = np.nanargmin(np.log(losses + 1e-6).mean(1))
-        lines[name], reached = report.line(*found[best, :150].T), np.flatnonzero(losses[best] < 1e-3 * losses[0, 0])
-        row |= {
-            f"{name}, rate": f"{RATES[best]:.2g}",
-            f"{name}, steps": str(reached[0]) if len(reached) else f"over {steps}",
-        }
+        lines[name], reached = found[best, :150].T, np.flatnonzero(losses[best] < 1e-3 * losses[0, 0])
+        row |= {f"{name}, rate": RATES[best], f"{name}, steps": reached[0] if len(reached) else None}
     points = np.concatenate([np.array(line) for line in lines.values()], axis=1)
     x, y = (np.linspace(axis.min() - 0.3, axis.max() + 0.3, 30) for axis in points)
     heights = np.log(jax.vmap(loss)(np.stack(np.meshgrid(x, y), -1).reshape(-1, 2)).reshape(30, 30) + 1e-3)
-    return row, {"lines": lines, "contour": [report.numbers(z, 3) for z in (x, y, heights)], "axes": {"title": title}}
+    return row, {"lines": lines, "contour": results.rounded([x, y, heights], 3), "axes": {"title": title}}
 
 
 def adagrads(batch_size: int, steps: int, trials: int = 20) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -84,36 +81,30 @@ def adagrads(batch_size: int, steps: int, trials: int = 20) -> tuple[dict[str, A
         curves = jax.lax.map(lambda rate, curve=curve: jax.vmap(curve, (None, 0, 0))(rate, inputs, starts), RATES)
         curves = np.maximum(np.median(curves, axis=1), 1e-8)
         best = np.log(curves).mean(1).argmin()
-        row |= {f"{name}, rate": f"{RATES[best]:.2g}", f"{name}, last loss": f"{curves[best, -1]:.1e}"}
-        lines[f"{name} AdaGrad"] = report.line(np.arange(steps)[::5], curves[best, ::5])
-    return row, {
-        "lines": lines,
-        "axes": {"title": f"batches of {batch_size}", "xlabel": "step", "ylabel": "loss", "yscale": "log"},
-    }
+        row |= {f"{name}, rate": RATES[best], f"{name}, last loss": curves[best, -1]}
+        lines[f"{name} AdaGrad"] = [np.arange(steps)[::5], curves[best, ::5]]
+    axes = {"title": f"batches of {batch_size}", "xlabel": "step", "ylabel": "loss", "yscale": "log"}
+    return row, {"lines": lines, "axes": axes}
 
 
 def main() -> None:
     """Runs both sets of toys."""
-    parser = cli.parser(__doc__)
-    parser.add_argument("--steps", type=int, default=300)
-    args = parser.parse_args()
+    folder, steps = cli.parser(__doc__, reads_data=False).parse_args().results, 300
     inputs = np.random.default_rng(0).normal(size=(10, 2))
+
+    def with_free_weights(*indices: int) -> Loss:
+        return lambda p: network_loss(TEACHER.at[jnp.array(indices)].set(p), inputs)
+
     surfaces = SURFACES | {
-        "network, two weights of one layer": (
-            lambda p: network_loss(TEACHER.at[jnp.array([4, 6])].set(p), inputs),
-            (3.0, 2.5),
-        ),
-        "network, weights of two layers": (
-            lambda p: network_loss(TEACHER.at[jnp.array([0, 9])].set(p), inputs),
-            (2.5, 0.5),
-        ),
+        "network, two weights of one layer": (with_free_weights(4, 6), (3.0, 2.5)),
+        "network, weights of two layers": (with_free_weights(0, 9), (2.5, 0.5)),
     }
-    results = {
-        "paths": [paths(title, *surface, args.steps) for title, surface in tqdm(surfaces.items())],
-        "toy network": [adagrads(size, args.steps) for size in tqdm((1, 5, 10))],
+    found = {
+        "paths": [paths(title, *surface, steps) for title, surface in tqdm(surfaces.items())],
+        "toy network": [adagrads(size, steps) for size in tqdm((1, 5, 10))],
     }
-    tables, figures = ({name: [pair[side] for pair in pairs] for name, pairs in results.items()} for side in range(2))
-    report.save(args.results / "toys.json", tables, figures)
+    tables, figures = ({name: [pair[side] for pair in pairs] for name, pairs in found.items()} for side in range(2))
+    results.save(folder / "toys.json", tables=tables, figures=figures)
 
 
 if __name__ == "__main__":

@@ -1,107 +1,120 @@
-"""Runs the programs of docs/recipes.md, and PPO, with Adam and with AdaBlock. Each optimizer is tuned alike."""
+"""Runs the programs of docs/recipes.md, and PPO, with Adam and with AdaBlock."""
 
 import hashlib
-import json
-import math
-import statistics
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import optimize
 
-from benchmarks.harness import cli, report
-from benchmarks.recipes import jobs
-from benchmarks.recipes.jobs import ADAM, JOBS, Job, Setting
+from benchmarks.harness import runner
+from benchmarks.harness.contest import Contender, Contest
+from benchmarks.recipes.programs import Program, ProgramTrainer, on_the_page, with_optimizer
+from benchmarks.tasks import physics
 
-SEEDS = 1, 2, 3, 4, 5
-FIRST_TUNING_SEED = 10  # Apart from the others, so that results are free of the tuning's luck.
-STARTING_DECAYS = (0.9, 0.999), (0.8, 0.8), (0.98, 0.99)
+CALLS = {
+    "Adam": "optax.adam({})",
+    "AdaBlock": "ab.adablock({})",
+    "AdaBlock, traced axes": "ab.adablock({}, partition=ab.fan_in(axes=axes))",
+    "AdaBlock, each leaf whole": "ab.adablock({}, partition=ab.Full())",
+    "AdaBlock, one block": "optax.flatten(ab.adablock({}, partition=ab.Full()))",
+}
+_, DEFAULT, TRACED, EACH_LEAF_WHOLE, ONE_BLOCK = CALLS
+DECAYS = {"b1": 0.9, "b2": 0.999}, {"b1": 0.8, "b2": 0.8}, {"b1": 0.98, "b2": 0.99}
 """The defaults, a short memory and a long momentum. From the defaults alone, tuning can stop far short of the best."""
-GRID = {
+LADDERS = {
     "rate": [float(f"{digit}e{power}") for power in range(-5, 2) for digit in (1, 2, 5)],
     "b1": [0.0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99],
     "b2": [0.5, 0.8, 0.9, 0.95, 0.99, 0.999, 0.9999],
 }
 
 
-class Runs:
-    """A job's scores. Each is a line of the file at `path`, and a program that has one is not run again."""
-
-    def __init__(self, path: Path, job: Job) -> None:
-        self.path, self.job, self.program = path, job, jobs.program_of(job.source)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        records = map(json.loads, path.read_text("utf-8").splitlines()) if path.exists() else []
-        self.known = {record["program"]: record["score"] for record in records}
-
-    def score(self, call: str, setting: Setting, seed: int) -> float | None:
-        """None if the run diverged."""
-        program = jobs.with_optimizer(self.program, call, setting, seed)
-        digest = hashlib.sha256(program.encode()).hexdigest()[:12]
-        if digest not in self.known:
-            self.known[digest] = report.numbers(self.job.score(jobs.run(program)), 7)
-            record = {"program": digest, "call": call, **setting._asdict(), "seed": seed, "score": self.known[digest]}
-            with self.path.open("a", encoding="utf-8") as file:
-                print(json.dumps(record), file=file)
-            print(self.path.stem, record, flush=True)
-        return self.known[digest]
-
-    def tuning_loss(self, call: str) -> Callable[[Setting], float]:
-        """What tuning lowers: the total over the tuning seeds."""
-
-        def loss(setting: Setting) -> float:
-            scores = [self.score(call, setting, FIRST_TUNING_SEED + seed) for seed in range(self.job.tuning_seeds)]
-            return math.inf if None in scores else self.job.sign * sum(scores)
-
-        return loss
+def recipe(name: str, program: Program, ours: list[str], rate: float, tuning_seeds: int = 2, **more: Any) -> Contest:
+    """Adam against `ours`. The page shows the last of those, which also runs with only its rate tuned."""
+    start = {"rate": rate, **DECAYS[0]}
+    field = {own: Contender(CALLS[own], start, ("rate", "b2", "b1", "rate") * 2) for own in ("Adam", *ours)}
+    field[f"{ours[-1]}, default decays"] = Contender(CALLS[ours[-1]], start, ["rate"])
+    without_settings = with_optimizer(program.text, "None", dict.fromkeys(start, 0), seed=0)
+    return Contest(
+        f"recipe-{name}",
+        lambda folder: program,
+        field,
+        steps=0,  # The program sets its own length.
+        seeds=(1, 2, 3, 4, 5),
+        tuning_seeds=range(10, 10 + tuning_seeds),
+        starts=DECAYS,
+        ladders=LADDERS,
+        timed=False,
+        runs=f"recipe-{name}-{hashlib.sha256(without_settings.encode()).hexdigest()[:8]}",
+        trainer=lambda program, contender: ProgramTrainer(program, contender.optimizer),
+        **more,
+    )
 
 
-def tune(loss: Callable[[Setting], float], start: Setting, knobs: Sequence[str]) -> Setting:
-    """Moves one knob at a time, by one or two places in its grid, until no such move lowers the loss."""
-    best, previous = start, None
-    while best != previous:
-        previous = best
-        for knob in knobs:
-            place = GRID[knob].index(getattr(best, knob))
-            nearby = GRID[knob][max(place - 2, 0) : place + 3]
-            best = min([best, *(best._replace(**{knob: value}) for value in nearby)], key=loss)
-    return best
+def _error_from_burgers_solution(done: SimpleNamespace) -> float:
+    points = np.random.default_rng(0).uniform(-1, 1, (4096, 2))  # The solution takes x, and 2t - 1.
+    exact = physics.EQUATIONS["burgers"].solution(points)
+    times_and_places = jnp.stack([(points[:, 1] + 1) / 2, points[:, 0]], axis=1)
+    found = jax.vmap(lambda point: done.u(point, done.params)[0])(times_and_places)
+    return float(np.linalg.norm(found - exact) / np.linalg.norm(exact))
 
 
-def mean_and_error(scores: Sequence[float]) -> str:
-    """The mean and its standard error, to the error's second digit."""
-    error = statistics.stdev(scores) / math.sqrt(len(scores))
-    decimals = max(0, 1 - math.floor(math.log10(error or 1e-4)))
-    return f"{statistics.mean(scores):.{decimals}f} ± {error:.{decimals}f}"
+def _distance_from_least_squares(done: SimpleNamespace) -> float:
+    def curve(t: np.ndarray, fast: float, fast_rate: float, slow: float, slow_rate: float, offset: float) -> np.ndarray:
+        return fast * np.exp(-fast_rate * t) + slow * np.exp(-slow_rate * t) + offset
+
+    t = np.float64(done.t)
+    best, _ = optimize.curve_fit(curve, t, np.float64(done.y), p0=(2, 3, 1, 0.7, 0.5), xtol=1e-14, ftol=1e-14)
+    return float(np.sqrt(np.mean((curve(t, **jax.tree.map(float, done.params)) - curve(t, *best)) ** 2)))
 
 
-def rows_of(runs: Runs) -> report.Table:
-    """Each optimizer with its rate and decays tuned. The recipe's is also shown with the default decays."""
-    job, rows = runs.job, []
+def _negative_elbo(particles: int) -> Callable[[SimpleNamespace], float]:
+    def score(done: SimpleNamespace) -> float:
+        with done.numpyro.validation_enabled(False):  # A run that has diverged scores NaN, and does not raise.
+            return float(done.Trace_ELBO(particles).loss(jax.random.key(99), done.params, done.model, done.guide))
 
-    def add_row(call: str, setting: Setting, tuned: str) -> None:
-        scores = [runs.score(call, setting, seed) for seed in SEEDS]
-        result = "diverged" if None in scores else mean_and_error(scores)
-        rows.append({"optimizer": f"`{call.format('…')}`", "tuned": tuned, **setting._asdict(), job.measure: result})
-
-    for call in (ADAM, *job.calls):
-        loss = runs.tuning_loss(call)
-        starts = [tune(loss, Setting(job.rate, *decays), ["rate"]) for decays in STARTING_DECAYS]
-        if call == job.calls[-1]:
-            add_row(call, starts[0], "the rate")
-        add_row(call, tune(loss, min(starts, key=loss), ["b2", "b1", "rate"]), "all three")
-        jax.clear_caches()
-    return rows
+    return score
 
 
-def main() -> None:
-    """Writes a result file for each job."""
-    args = cli.parser(__doc__, JOBS).parse_args()
-    warnings.filterwarnings("ignore", "The blocks of some leaves are guessed")  # One contender is the guess.
-    for name in args.only:
-        runs = Runs(args.results / "runs" / f"recipe-{name}.jsonl", JOBS[name])
-        report.save(args.results / f"recipe-{name}.json", {f"recipe-{name}": rows_of(runs)})
+def _excess_nats(done: SimpleNamespace) -> float:
+    """The flow's divergence from the data, each of whose eight coordinates adds noise with a deviation of 0.5."""
+    entropy = 4 * np.log(2 * np.pi * np.e) + 8 * np.log(0.5)
+    return float(-done.flow.log_prob(done.draw(jax.random.key(99), 100_000)).mean() - entropy)
 
+
+def _held_out_error(done: SimpleNamespace) -> float:
+    images = done.images[1500:]
+    return float(jnp.mean((done.model(images) - images) ** 2))
+
+
+def _error_on_new_points(done: SimpleNamespace) -> float:
+    return float(jax.vmap(done.loss, (None, 0))(done.params, jax.random.split(jax.random.key(99), 64)).mean())
+
+
+JINNS = Program(on_the_page("jinns"), _error_from_burgers_solution)
+CURVE = Program(on_the_page("A curve fit"), _distance_from_least_squares)
+NUMPYRO = Program(on_the_page("NumPyro"), _negative_elbo(10_000))
+GP = Program(on_the_page("A Gaussian process"), _negative_elbo(1))
+FLOW = Program(on_the_page("flowjax"), _excess_nats)
+KERAS = Program(on_the_page("Keras"), _held_out_error)
+PRUNING = Program(on_the_page("Pruning and freezing"), _error_on_new_points)
+PPO = Program(Path(__file__).with_name("ppo.py").read_text("utf-8"), lambda done: -float(done.returns.mean()))
+CONTESTS = (
+    recipe("jinns", JINNS, [DEFAULT], 0.02, tuning_seeds=3, measure="relative L2 error"),
+    recipe("curve", CURVE, [ONE_BLOCK], 0.1, measure="RMS distance from the best curve"),
+    recipe("numpyro", NUMPYRO, [EACH_LEAF_WHOLE, ONE_BLOCK], 0.1, tuning_seeds=4, measure="negative ELBO"),
+    recipe("gp", GP, [ONE_BLOCK], 0.2, measure="negative log posterior"),
+    recipe("flowjax", FLOW, [DEFAULT, TRACED], 0.02, tuning_seeds=1, measure="KL divergence, nats"),
+    recipe("keras", KERAS, [TRACED], 0.02, measure="held-out squared error"),
+    recipe("pruning", PRUNING, [DEFAULT], 0.02, measure="squared error"),
+    recipe("ppo", PPO, [DEFAULT], 0.01, tuning_seeds=1, measure="mean return during training", stored_as="negative"),
+)
 
 if __name__ == "__main__":
-    main()
+    warnings.filterwarnings("ignore", "The blocks of some leaves are guessed")  # One contender is the guess.
+    runner.main(__doc__, CONTESTS)

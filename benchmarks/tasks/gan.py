@@ -10,7 +10,8 @@ import numpy as np
 import optax
 
 from benchmarks.harness import data
-from benchmarks.harness.training import Contender, Setting, Task, Trainer
+from benchmarks.harness.schedules import Schedule, warmup_cosine
+from benchmarks.harness.training import Setting, Task, Trainer
 from benchmarks.tasks.lenet import LeNet
 
 CODE = 32
@@ -56,8 +57,8 @@ def _classifier_features(splits: tuple[data.Split, ...]) -> Callable[[jax.Array]
     """The hidden dense layer of a small LeNet, after one epoch of Adam from a fixed seed."""
     model = LeNet(widths=(8, 16, 64))
     task = Task(model, *splits, 128)
-    trainer = Trainer(task, Contender(lambda tuned: optax.adam(tuned.schedule), 0.01))
-    variables, _ = trainer.run(Setting(0.01, 0.0, task.epoch, 0), None, label="classifier")
+    trainer = Trainer(task, lambda setting: optax.adam(Schedule(0.01, warmup_cosine, setting.steps)))
+    variables, _ = trainer.train(Setting({}, task.epoch))
     variables = jax.tree.map(np.asarray, variables)
 
     def features(images: jax.Array) -> jax.Array:

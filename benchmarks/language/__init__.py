@@ -1,1 +1,0 @@
-"""Language models: `adablock_muon` against tuned Muon."""

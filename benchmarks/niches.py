@@ -1,0 +1,106 @@
+"""Jobs with small or oddly shaped matrices: physics, LoRA and splats. No optimizer has weight decay."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import adablock_optax as ab
+from benchmarks.baselines.lbfgs import lbfgs, loss_function
+from benchmarks.baselines.soap import scale_by_soap
+from benchmarks.harness import runner
+from benchmarks.harness.contest import Contender, Contest
+from benchmarks.harness.schedules import Schedule
+from benchmarks.tasks import lora, physics, splats
+
+
+def soap(schedule: optax.Schedule, b1: Any, b2: Any) -> optax.GradientTransformation:
+    """SOAP with Adam's arguments."""
+    return optax.chain(scale_by_soap(b1, b2), optax.scale_by_learning_rate(schedule))
+
+
+def hidden_matrices(params: Any) -> Any:
+    """Muon's matrices. A physics network's first and last layers, with two inputs and one output, are left to Adam."""
+    matrix = optax.contrib.MuonDimensionNumbers()
+    return jax.tree.map(lambda x: matrix if x.ndim == 2 and min(x.shape) > 2 else None, params)
+
+
+MUON = partial(optax.contrib.muon, consistent_rms=0.2, muon_weight_dimension_numbers=hidden_matrices)
+DEFAULT = {"AdaBlock-16": ab.adablock}
+WIDE = {"AdaBlock-32, Nesterov": partial(ab.adablock, block_size=32, nesterov=True)}
+niche = partial(Contest, lengths=(1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 1, 2))
+
+
+def field(
+    ours: dict[str, Callable], knobs: dict[str, float], tunes: list[str], muon: Contender
+) -> dict[str, Contender]:
+    """The baselines and `ours`. All but Muon take Adam's arguments, and so start from the same knobs."""
+    like_adam = {"Adam": optax.adam, "NAdam": optax.nadam, "SOAP": soap, **ours}
+    return {name: Contender(optimizer, knobs, tunes) for name, optimizer in like_adam.items()} | {"Muon": muon}
+
+
+PHYSICS = field(
+    DEFAULT | WIDE,
+    {"rate": 0.02, "b1": 0.95, "b2": 0.99},
+    ["rate", "b1", "b2", "rate"],
+    Contender(
+        MUON,
+        {"rate": 0.02, "beta": 0.95, "adam_b2": 0.99, "adam_learning_rate": 0.02},
+        ["rate", "adam_learning_rate", "beta", "adam_b2", "rate"],
+    ),
+)
+# A physics network's error differs about twofold between seeds, so these contests need more of them.
+SEEDS = {"seeds": (1, 2, 3, 6, 7, 8, 9, 10), "tuning_seeds": (0, 4, 5)}
+equation = partial(niche, steps=1500, measure="relative error", stored_as="log10", **SEEDS)
+
+
+def on_fixed_points(name: str) -> tuple[Contest, Contest]:
+    """L-BFGS takes part, since every step sees the same points. The tuned settings then run in float64 too."""
+    contenders = PHYSICS | {"L-BFGS": Contender(lbfgs, {"rate": 1.0}, extras=loss_function)}
+    narrow = equation(name, lambda _: physics.task(name, "float32"), contenders)
+    untuned = {optimizer: contender._replace(tunes=()) for optimizer, contender in contenders.items()}
+    wide = equation(f"{name}-float64", lambda _: physics.task(name, "float64"), untuned, follows=name)
+    return narrow, dataclasses.replace(wide, float64=True, lengths=(), timed=False)
+
+
+RANK = ab.by_path({"narrow": ab.Blocks(None, axis=1), "widen": ab.Blocks(None, axis=0)})
+LORA = field(
+    WIDE | {"AdaBlock along the rank, Nesterov": partial(ab.adablock, partition=RANK, nesterov=True)},
+    {"rate": 0.02, "b1": 0.8, "b2": 0.99},
+    ["rate", "b1", "fine rate"],
+    Contender(MUON, {"rate": 0.02, "beta": 0.8}, ["rate", "beta", "fine rate"]),
+)
+
+
+def with_column_rates(tx: Any, schedule: Schedule, centre_rate: Schedule, colour_rate: Schedule) -> Any:
+    """As is usual for splats, the centres and the colours have rates of their own."""
+    peaks = jnp.array([centre_rate.peak] * 2 + [schedule.peak] * 3 + [colour_rate.peak] * 3)
+    return optax.chain(tx, optax.stateless_with_tree_map(lambda update, _: update * peaks / schedule.peak))
+
+
+RATES = {"centre_rate": 0.005, "colour_rate": 0.04, "rate": 0.08}
+SPLATS = field(
+    DEFAULT | {"AdaBlock by rows, Nesterov": partial(ab.adablock, partition=ab.Blocks(None, axis=-1), nesterov=True)},
+    RATES | {"b1": 0.9, "b2": 0.99},
+    [*RATES, "b1", "b2"],
+    Contender(MUON, RATES | {"beta": 0.9}, [*RATES, "beta"]),
+)
+picture = partial(
+    niche, shared=("centre_rate", "colour_rate"), wrap=with_column_rates, measure="PSNR, dB", stored_as="negative"
+)
+
+CONTESTS = (
+    *on_fixed_points("burgers"),
+    *on_fixed_points("poisson"),
+    equation("poisson-sampled", lambda _: physics.task("poisson", "float32", batch_size=32, points=2**16), PHYSICS),
+    niche("lora", lora.task, LORA, steps=100, measure="cosine distance"),
+    picture("splats", lambda _: splats.task(), SPLATS, steps=300),
+    picture("splats-sampled", lambda _: splats.task(shrink=4, batch_size=1024), SPLATS, steps=600),
+)
+
+if __name__ == "__main__":
+    runner.main(__doc__, CONTESTS)

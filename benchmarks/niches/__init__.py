@@ -1,1 +1,0 @@
-"""Jobs other than training a network of large matrices: physics, LoRA and splats."""

@@ -1,0 +1,1 @@
+"""Turns the numbers in the result files into tables and plots."""

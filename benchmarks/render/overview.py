@@ -1,0 +1,88 @@
+"""The tables and the plot that open the README and choosing.md. They are worked out from the contests' results."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from benchmarks.render import figures as all_figures
+from benchmarks.render.tables import Result, Table, fewer_steps
+
+
+class Advice(NamedTuple):
+    """For a kind of `job`, the contender `chosen` from a `contest`, its `rival` there, and the manual's `page`."""
+
+    job: str
+    contest: str
+    chosen: str
+    rival: str
+    page: str
+
+
+WIDE, BEST = "AdaBlock-32, Nesterov", "AdaBlock-32 + Muon, both options"
+PHYSICS = "niches.md#physics-informed-networks"
+HEADLINES = (
+    Advice("A physics-informed network: Burgers' equation", "burgers", WIDE, "Adam", PHYSICS),
+    Advice("A physics-informed network: Poisson's equation", "poisson", "AdaBlock-16", "Adam", PHYSICS),
+    Advice("LoRA fine-tuning", "lora", WIDE, "Adam", "niches.md#lora"),
+    Advice("A Transformer, with one line changed from AdamW", "race-transformer", WIDE, "AdamW", "race.md#transformer"),
+    Advice("A language model, in the fewest steps", "language-256", BEST, "Muon", "language.md"),
+)
+OTHERS = (
+    Advice("A language model, in the least time or memory", "language-128", "Muon", BEST, "language.md"),
+    Advice("A small CNN", "race-cnn", "Muon", WIDE, "race.md#cnn"),
+    Advice(
+        "A physics-informed network on random points, to the lowest error", "poisson-sampled", "Muon", WIDE, PHYSICS
+    ),
+    Advice("Gaussian splats", "splats", "Adam", "AdaBlock by rows, Nesterov", "niches.md#splats"),
+)
+PLOTTED = {
+    "AdamW": "AdamW",
+    "AdaBlock-16": "adablockw",
+    WIDE: "adablockw, blocks of 32, Nesterov",
+    "AdaBlock-32 + Muon": "adablock_muon",
+    "Muon": "Muon",
+}
+"""From the race's names to the plot's."""
+
+
+def whole_call(result: Result, name: str) -> str:
+    """The call that makes a contender at its tuned knobs, given a `schedule` that peaks at its rate."""
+    entry, arguments = result["entries"][name], ["schedule"]
+    for knob, value in entry["knobs"].items():
+        if knob != "rate" and knob not in result["contest"]["shared"]:
+            scaled = f"lambda step: {value / entry['knobs']['rate']:g} * schedule(step)"
+            arguments.append(f"{knob}={scaled if knob.endswith('_rate') else value}")
+    return entry["call"].format(", ".join(arguments))
+
+
+def _row(advice: Advice, result: Result) -> dict[str, str]:
+    chosen, rival = (result["entries"][name] for name in (advice.chosen, advice.rival))
+    steps = fewer_steps(result, advice.rival)[0] / fewer_steps(result, advice.chosen)[0]
+    return {
+        "For": advice.job,
+        "Use": f"`{whole_call(result, advice.chosen)}`",
+        "Peak rate": f"{chosen['knobs']['rate']:g}",
+        "Against tuned": advice.rival,
+        "Steps to the same loss": f"{steps:.2f}×",
+        "Time to it": f"{steps * chosen['step seconds'] / rival['step seconds']:.2f}×"
+        if "step seconds" in rival
+        else "",
+        "State": f"{chosen['state bytes'] / rival['state bytes']:.2g}×",
+    }
+
+
+def tables(measured: Mapping[str, Result]) -> dict[str, Table]:
+    """The two tables. A job that has not been measured has no row."""
+    rows = {own: _row(own, measured[own.contest]) for own in HEADLINES + OTHERS if own.contest in measured}
+    return {
+        "overview": [row | {"For": f"[{advice.job}](benchmarks/{advice.page})"} for advice, row in rows.items()],
+        "headline": [row for advice, row in rows.items() if advice in HEADLINES],
+    }
+
+
+def figures(measured: Mapping[str, Result]) -> dict[str, all_figures.Figure]:
+    """Five lines of the race's Transformer, against the steps in a run."""
+    if "race-transformer" not in measured:
+        return {}
+    panel, _ = all_figures.of(measured["race-transformer"])["race-transformer"]
+    lines = {label: panel["lines"][name] for name, label in PLOTTED.items()}
+    return {"headline": [{"lines": lines, "axes": panel["axes"] | {"title": "A small Transformer"}}]}

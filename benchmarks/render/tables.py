@@ -1,0 +1,124 @@
+"""Tables, from the numbers in a result file."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from tabulate import tabulate
+
+from benchmarks.harness import ladder
+
+Table = Sequence[Mapping[str, Any]]
+Result = Mapping[str, Any]
+
+
+def number(value: float, digits: int = 3) -> str:
+    """To so many digits, but with every digit before the point."""
+    return f"{value:,.0f}" if abs(value) >= 10 ** (digits - 1) else f"{value:.{digits}g}"
+
+
+def cell(heading: str, value: Any) -> str:
+    """Text stays as it is, None is blank, and a list is joined. A number under a heading with ÷ is a ratio."""
+    if isinstance(value, list):
+        return " / ".join(cell(heading, part) for part in value)
+    if value is None or isinstance(value, str):
+        return (value or "").replace("|", "\\|")
+    return number(value) + "×" * ("÷" in heading)
+
+
+def markdown(rows: Table) -> str:
+    """The rows as text, without any column that is wholly blank."""
+    headings = dict.fromkeys(heading for row in rows for heading, value in row.items() if value is not None)
+    cells = [[cell(heading, row.get(heading)) for heading in headings] for row in rows]
+    return tabulate(cells, list(headings), tablefmt="github", disable_numparse=True)
+
+
+def with_error(value: float, error: float) -> str:
+    """Both to the error's second digit."""
+    decimals = max(0, 1 - math.floor(math.log10(error or 1e-4)))
+    return f"{value:.{decimals}f} ± {error:.{decimals}f}"
+
+
+def over_seeds(values: Sequence[float], stored_as: str = "itself") -> str:
+    """The mean and its standard error. For logarithms, the geometric mean and the range."""
+    values = np.array(values, float) * (-1 if stored_as == "negative" else 1)
+    if not np.isfinite(values).all():
+        return "diverged"
+    if stored_as == "log10":
+        return f"{10 ** values.mean():.1e} ({10 ** values.min():.1e} to {10 ** values.max():.1e})"
+    if len(values) == 1:
+        return number(values[0], 4)
+    return with_error(values.mean(), values.std(ddof=1) / len(values) ** 0.5)
+
+
+def losses_of(entry: Result) -> ladder.Ladder:
+    """Each seed's loss at each length, from the shortest on. A run that diverged has an infinite loss."""
+    found = {int(steps): [math.inf if x is None else x for x in losses] for steps, losses in entry["losses"].items()}
+    return dict(sorted(found.items()))
+
+
+def fewer_steps(result: Result, name: str) -> tuple[float, float] | None:
+    """The rival's steps over a contender's, at an equal loss, and that ratio's relative standard error."""
+    (rival, first), *_ = result["entries"].items()
+    own, rivals, steps = losses_of(result["entries"][name]), losses_of(first), result["contest"]["rival_steps"]
+    if name == rival:
+        return 1.0, 0.0
+    if len(own) > 1:
+        found = ladder.crossing(own, rivals[steps])
+        return found and (steps / found[0], found[1])
+    found = ladder.crossing(rivals, own[steps])
+    return found and (found[0] / steps, found[1])
+
+
+def _against_the_rival(result: Result, name: str) -> dict[str, Any]:
+    entry, rival = result["entries"][name], next(iter(result["entries"].values()))
+    if entry is rival:
+        return {"seeds ahead": "", "fewer steps": "1", "less time": "1" if "step seconds" in entry else None}
+    own, rivals = (losses_of(side)[result["contest"]["steps"]] for side in (entry, rival))
+    cells = {"seeds ahead": f"{np.sum(np.less(own, rivals))} of {len(own)}", "fewer steps": "not bracketed"}
+    if found := fewer_steps(result, name):
+        cells["fewer steps"] = f"{found[0]:.2f} ± {found[0] * found[1]:.2f}"
+        if "step seconds" in entry:
+            cells["less time"] = f"{found[0] * rival['step seconds'] / entry['step seconds']:.2f}"
+    return cells
+
+
+def _gain_kept(result: Result, entry: Result) -> str:
+    """For a contender that takes another's knobs untuned: the share of that one's gain on the rival that it keeps."""
+    entries = next(iter(result["entries"].values())), result["entries"][entry["follows"]], entry
+    rivals, leaders, own = (np.array(losses_of(side)[result["contest"]["steps"]]) for side in entries)
+    gain, lost = np.mean(rivals - leaders), own - leaders
+    return f"{1 - lost.mean() / gain:.0%} ± {lost.std(ddof=1) / len(lost) ** 0.5 / abs(gain):.0%}"
+
+
+def _setting(entry: Result) -> dict[str, Any]:
+    knobs = ", ".join(f"{name.replace('_', ' ')} {value:g}" for name, value in entry["knobs"].items())
+    return {"setting": knobs} if entry["tuning runs"] else {}
+
+
+def _outcome(result: Result, name: str, matched: bool) -> dict[str, Any]:
+    about, entry = result["contest"], result["entries"][name]
+    measure = about["measure"] + (f" at {about['steps']} steps" if about["steps"] != about["rival_steps"] else "")
+    row = {measure: over_seeds(losses_of(entry)[about["steps"]], about["stored_as"])}
+    if "test" in entry:
+        row[f"test {about['test_metric']}"] = over_seeds(entry["test"])
+        row["in the paper"] = f"{about['published'][name]:.2f}" if name in about["published"] else None
+    if entry["follows"] and not entry["tuning runs"]:
+        row["gain kept"] = _gain_kept(result, entry)
+    row |= _against_the_rival(result, name) if matched else {}
+    milliseconds = 1e3 * entry["step seconds"] if "step seconds" in entry else None
+    return row | {"ms a step": milliseconds, "state, kB": entry["state bytes"] and round(entry["state bytes"] / 1e3)}
+
+
+def of(result: Result) -> dict[str, Table]:
+    """A result file's tables, by name. A contest that matches losses has its settings in a second table."""
+    if "contest" not in result:
+        return dict(result["tables"])
+    title, entries = result["contest"]["name"], result["entries"]
+    matched = any(len(entry["losses"]) > 1 for entry in entries.values())
+    outcomes = [{"optimizer": name} | _outcome(result, name, matched) for name in entries]
+    settings = [{"optimizer": name} | _setting(entry) for name, entry in entries.items()]
+    if matched:
+        return {title: outcomes, f"{title}-settings": [row for row in settings if "setting" in row]}
+    return {title: [setting | outcome for setting, outcome in zip(settings, outcomes, strict=True)]}
