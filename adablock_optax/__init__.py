@@ -11,6 +11,7 @@ from adablock_optax._src.aliases.other_moments import (
     block_rmsprop,
 )
 from adablock_optax._src.aliases.randomized import radablock, radablock_clip, radablockw
+from adablock_optax._src.aliases.rotated import rotated_adablock, rotated_adam
 from adablock_optax._src.axes.muon import muon_dimension_numbers
 from adablock_optax._src.axes.roles import Axes, Elementwise, Lookup, Matrix, Unclear
 from adablock_optax._src.axes.trace import trace_axes
@@ -18,6 +19,8 @@ from adablock_optax._src.inspection.diagnostics import diagnostics
 from adablock_optax._src.partitions.choosers import Chooser, by_path, fan_in, paper_partition
 from adablock_optax._src.partitions.describe import Description, describe
 from adablock_optax._src.partitions.rules import Blocks, Diagonal, Full, Groups, Rule
+from adablock_optax._src.rotation.rotate import rotate
+from adablock_optax._src.rotation.state import RotationState
 from adablock_optax._src.sketch.ada_fd import AdaFDState, ada_fd, ada_fd_dual_averaging, scale_by_ada_fd
 from adablock_optax._src.solvers.dispatch import solver_in_use
 from adablock_optax._src.solvers.interface import Solver
@@ -55,6 +58,7 @@ __all__ = [
     "Pending",
     "PreconditionState",
     "RandomLayerMaskState",
+    "RotationState",
     "Rule",
     "Scalars",
     "SlowMomentumState",
@@ -89,6 +93,9 @@ __all__ = [
     "radablock_clip",
     "radablockw",
     "random_layer_mask",
+    "rotate",
+    "rotated_adablock",
+    "rotated_adam",
     "scale_by_ada_fd",
     "scale_by_adablock",
     "solver_in_use",

@@ -129,7 +129,7 @@ def main():
     ]
 
     def of_optimizer(name):
-        solvers = [None] if "ada_fd" in name else args.solvers
+        solvers = [None] if "ada_fd" in name or name == "rotated_adam" else args.solvers
         return {
             solver or "no solver": [whole_update(name, solver, *placement) for placement in placements]
             for solver in solvers

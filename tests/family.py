@@ -48,6 +48,8 @@ OPTIONS = {
     "ada_fd": SKETCH,
     "ada_fd_dual_averaging": SKETCH,
     "scale_by_ada_fd": SKETCH,
+    "rotated_adablock": BLOCKS,
+    "rotated_adam": {},
 }
 # These have states of their own, and join every optimizer in the conformance matrix.
 VARIANTS = {
@@ -60,6 +62,7 @@ PATHS = [
     *(("adablockw in 8 bits", solver) for solver in ("native", "eigh")),
     ("adablock", "portable"),
     ("ada_fd_dual_averaging", None),
+    ("rotated_adam", None),
 ]
 
 every_optimizer = pytest.mark.parametrize("name", OPTIONS | VARIANTS)

@@ -179,3 +179,27 @@ def newton_schulz(matrix):
     for _ in range(5):
         values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
     return left * values @ right
+
+
+def rotated_directions(gradients, inner, sides, decay, every=2, least_shift=FLOOR32 / 800):
+    """The rotation of docs/maths.md, for gradients `[steps, inputs, outputs]` with no spike after the tenth.
+
+    `inner` takes all the rotated gradients to all the directions. The columns are made orthonormal by Gram-Schmidt.
+    """
+    gradients = np.asarray(gradients, np.float64)
+
+    def bases(matrices, is_rotated):
+        gram, basis = 0, np.eye(matrices.shape[-1])
+        for t, g in enumerate(matrices, start=1):
+            gram = decay * gram + g.T @ g
+            if is_rotated and (t <= 10 or t % every == 0):
+                basis = gram @ basis / np.trace(gram) + (0.02 * 0.5**t + least_shift) * basis
+                for j in range(len(basis)):
+                    for i in range(j):
+                        basis[:, j] -= (basis[:, i] @ basis[:, j]) * basis[:, i]
+                    basis[:, j] /= np.linalg.norm(basis[:, j])
+            yield basis.copy()
+
+    left = np.stack(list(bases(gradients.mT, sides != "outputs")))
+    right = np.stack(list(bases(gradients, sides != "inputs")))
+    return left @ inner(left.mT @ gradients @ right) @ right.mT

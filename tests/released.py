@@ -2,7 +2,7 @@
 
 `python tests/released.py FOLDER [NAME ...]`, with a release on the path, writes them. They are never written again:
 `fixtures/v1/model` is from commit bf25bad. Every optimizer keeps its default arguments, which are part of the format.
-`fixtures/v2/model` has V in codes, and a slow momentum, after the same gradients.
+`fixtures/v2/model` has V in codes, a slow momentum and the rotations, after the same gradients.
 
 `python tests/released.py FILE.pickle [NAME ...]` pickles the same states and steps, with some axes if the release has
 those. `fixtures/v1/model.pickle` is from commit bf25bad, and `fixtures/v2/model.pickle` from commit 59060af.

@@ -25,7 +25,7 @@ def test_the_matrix_covers_every_public_optimizer():
     functions = {name: getattr(ab, name) for name in ab.__all__ if inspect.isfunction(getattr(ab, name))}
     returning = {name for name, f in functions.items() if "GradientTransformation" in str(f.__annotations__["return"])}
     stages = {"block_moments", "clip_spectrum", "random_layer_mask", "precondition"}
-    assert returning - stages - {"add_slow_momentum", "orthogonalize"} == set(OPTIONS)
+    assert returning - stages - {"add_slow_momentum", "orthogonalize", "rotate"} == set(OPTIONS)
 
 
 @pytest.mark.parametrize("name", [name for name in OPTIONS if name.startswith("rada")])
@@ -111,6 +111,9 @@ def test_tree_map_params_reaches_exactly_the_per_weight_state(name):
     _, state = take_steps(tx, tree(), [1])
     marked = optax.tree_map_params(tx, lambda x, p: x.shape[: p.ndim] == p.shape, state, tree())
     assert any(leaf is True for leaf in jax.tree.leaves(marked))
+    if "rotated" in name:  # The bases are matrices, but are not shaped like the weights.
+        chex.assert_trees_all_equal(marked[0].bases, state[0].bases)
+        marked = marked[0].inner_state
     assert all(leaf is True or leaf.ndim == 0 for leaf in jax.tree.leaves(marked))
 
 
@@ -132,7 +135,7 @@ def test_masked_and_partition(name):
 
 @every_optimizer
 def test_flatten(name):
-    tx = make(name) if "fd" in name else make(name, partition=ab.Blocks(9, 0))
+    tx = make(name, partition=ab.Blocks(9, 0)) if "partition" in OPTIONS[name.split()[0]] else make(name)
     expected, _ = take_steps(tx, ravel_pytree(tree())[0], STEPS, like=lambda seed: ravel_pytree(tree(seed))[0])
     chex.assert_trees_all_close(
         *relative(ravel_pytree(take_steps(optax.flatten(tx), tree(), STEPS)[0])[0], expected), rtol=0, atol=1e-5
@@ -221,7 +224,8 @@ def weighted_steps(tx, gradients):
 
 
 @pytest.mark.parametrize(
-    "name", ["adablock", "radablock_clip", "block_amsgrad", "adablock_muon with both options", "ada_fd"]
+    "name",
+    ["adablock", "radablock_clip", "block_amsgrad", "adablock_muon with both options", "ada_fd", "rotated_adablock"],
 )
 @pytest.mark.matrix
 def test_grad_matches_finite_differences(name, x64):

@@ -87,7 +87,7 @@ def test_16_bits_take_the_true_steps_with_every_stage(name, options, maths, solv
 
 def test_every_average_takes_nu_bits_and_the_default_injects_nothing():
     without = {name for name in OPTIONS if "nu_bits" not in inspect.signature(getattr(ab, name)).parameters}
-    assert without == {"block_adagrad", "block_adafom", "ada_fd", "ada_fd_dual_averaging", "scale_by_ada_fd"}
+    assert without == {"block_adagrad", "block_adafom", "rotated_adam", *(name for name in OPTIONS if "fd" in name)}
     for name in OPTIONS.keys() - without:
         assert optax.tree.get(jax.eval_shape(make(name, nu_bits=8).init, tree()), "codes")["kernel"].dtype == np.int8
     assert "nu_bits" not in optax.inject_hyperparams(ab.adablockw)(0.1).init(tree()).hyperparams

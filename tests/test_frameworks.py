@@ -20,7 +20,7 @@ from tests.helpers import normal, relative
 pytestmark = pytest.mark.several_devices
 X, Y = normal(16, 8), normal(16, 4, seed=1)
 each_kind_of_state = pytest.mark.parametrize(
-    "name", ["adablockw", "radablock_clip", "block_amsgrad", "ada_fd_dual_averaging"]
+    "name", ["adablockw", "radablock_clip", "block_amsgrad", "ada_fd_dual_averaging", "rotated_adablock"]
 )
 boxed_or_not = pytest.mark.parametrize("boxed", [False, True], ids=["plain", "with_partitioning"])
 
@@ -81,7 +81,8 @@ def test_nnx_optimizer(name, boxed, mesh):
         *relative({"kernel": model.kernel[...], "bias": model.bias[...]}, expected), rtol=0, atol=1e-3
     )
     report = ab.diagnostics(optimizer.opt_state, block_size=4)
-    assert report["kernel/escaped_share"] == 0 if "fd" in name else report["kernel/log_det_gap"] > 0
+    leaf = "kernel/rotated" if "rotated" in name else "kernel"
+    assert report["kernel/escaped_share"] == 0 if "fd" in name else report[f"{leaf}/log_det_gap"] > 0
     if boxed:
         assert all(
             x.sharding.spec[:2] == P(None, "model")[:] for x in jax.tree.leaves(optimizer.opt_state) if x.ndim == 3

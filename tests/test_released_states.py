@@ -18,6 +18,8 @@ from tests.released import FIXTURES, LEAVES
 
 SINCE_VERSION_2 = {"adablockw-8": 1e-2, "adablockw-16": 1e-3, "adablock_muon-slow": 1e-4}
 """Each with its tolerance. A code may round the other way."""
+UNRELEASED = {"rotated_adablock", "rotated_adam"}
+"""These have a serialized state, which pins their format, but no release has pickled one."""
 
 
 def unpickled(version):
@@ -43,9 +45,9 @@ def assert_resumes(tx, state, expected, tolerance):
 def test_a_whole_models_state_resumes_from_every_released_format(name, options):
     """One test takes all the formats, so that they share a compilation."""
     tx, tolerance = released.optimizer(name, **options), SINCE_VERSION_2.get(name, 1e-4)
-    versions = ["v2"] if name in SINCE_VERSION_2 else ["v1", "v2"]
+    versions = [] if name in UNRELEASED else ["v2"] if name in SINCE_VERSION_2 else ["v1", "v2"]
 
-    saved = released.load(FIXTURES / versions[0] / "model" / f"{name}.msgpack")
+    saved = released.load(FIXTURES / min(versions, default="v2") / "model" / f"{name}.msgpack")
     state = serialization.from_state_dict(jax.eval_shape(tx.init, LEAVES), saved["state"])
     chex.assert_trees_all_equal(*relative(serialization.to_state_dict(state), saved["state"]))
     assert_resumes(tx, state, saved["updates"], tolerance)
@@ -61,7 +63,8 @@ def test_pickled_axes_open():
 
 
 def test_a_new_pickle_names_no_private_module():
-    words = {word for _, word, _ in pickletools.genops(pickle.dumps(unpickled("v2"))) if isinstance(word, str)}
+    states = unpickled("v2"), jax.device_get(ab.rotated_adam(0.1).init(LEAVES))
+    words = {word for _, word, _ in pickletools.genops(pickle.dumps(states)) if isinstance(word, str)}
     assert {word for word in words if word.startswith("adablock_optax")} == {"adablock_optax"}
     assert {name for name in ab.__all__ if name.endswith("State")} <= words
 

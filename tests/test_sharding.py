@@ -12,7 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import adablock_optax as ab
-from tests.family import every_path, make
+from tests.family import PATHS, every_path, make
 from tests.helpers import both_solvers, normal, relative, run
 
 pytestmark = pytest.mark.several_devices
@@ -39,7 +39,7 @@ def assert_sharded_like(state, mesh, spec):
     assert all(x.sharding.is_equivalent_to(NamedSharding(mesh, spec), x.ndim) for x in leaves)
 
 
-@every_path
+@pytest.mark.parametrize(("name", "solver"), [path for path in PATHS if "rotated" not in path[0]])
 @both_meshes
 @pytest.mark.matrix
 def test_shards_of_whole_blocks_need_no_collectives(name, solver, kind):
@@ -122,6 +122,24 @@ def test_diagnostics_of_a_sharded_state(kind):
     chex.assert_trees_all_close(
         *relative(found, ab.diagnostics(run(tx, gradients)[1], block_size=4)), rtol=0, atol=1e-3
     )
+
+
+@pytest.mark.parametrize("name", ["rotated_adablock", "rotated_adam"])
+@both_meshes
+@pytest.mark.parametrize("spec", [P(None, "x"), P(None, None, "x"), P("x")], ids=["inputs", "outputs", "stack"])
+@pytest.mark.filterwarnings("ignore:.*guessed from their names")
+@pytest.mark.matrix
+def test_a_rotation_of_a_sharded_leaf(name, kind, spec):
+    mesh, gradients, tx = jax.make_mesh((2,), ("x",), (kind,)), normal(12, 4, 24, 20), make(name)
+    updates, state, text = sharded_run(tx, gradients, mesh, spec)
+    chex.assert_trees_all_close(*relative(updates[5:], run(tx, gradients)[0][5:]), rtol=0, atol=2e-3)
+    assert_sharded_like(state[0].inner_state, mesh, spec)
+    exchanged = re.findall(rf"= \(?(\w+)\[([\d,]*)\][^=]*? {COLLECTIVE.pattern}", text)
+    if spec == P("x"):  # The devices only agree on whether any basis is due.
+        assert {dtype for dtype, *_ in exchanged} <= {"pred"}
+        assert_sharded_like(state, mesh, spec)
+    else:  # Gradients and bases are exchanged, but V is not.
+        assert max(shape.count(",") for _, shape, *_ in exchanged) == 2
 
 
 def scanned(tx, gradients):

@@ -8,6 +8,7 @@ import sys
 from types import ModuleType
 
 from adablock_optax._src.axes.roles import Axes, Elementwise, Lookup, Matrix, Unclear
+from adablock_optax._src.rotation.state import RotationState
 from adablock_optax._src.sketch.ada_fd import AdaFDState
 from adablock_optax._src.stages.clip import ClipSpectrumState
 from adablock_optax._src.stages.mask import RandomLayerMaskState
@@ -33,10 +34,14 @@ RELEASED_MODULES: dict[str, tuple[type, ...]] = {
     "_src.stages.slow_momentum": (SlowMomentumState,),
 }
 """The classes that released pickles look for in each module. These names are part of the format, and never change."""
+NEWER_CLASSES: tuple[type, ...] = (RotationState,)
+"""No pickle has named these by any module but the package."""
 
 
 def register() -> None:
     """Gives each class its public module, and makes it known under its released one, whether or not that exists."""
+    for saved in NEWER_CLASSES:
+        saved.__module__ = PACKAGE
     for released, classes in RELEASED_MODULES.items():
         name = PACKAGE
         for part in released.split("."):  # An import looks for each parent on its way.

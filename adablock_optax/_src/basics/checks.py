@@ -55,6 +55,13 @@ def at_least(name: str, value: object, minimum: float) -> None:
         raise ValueError(f"`{name}` must be at least {minimum}, got {value}.")
 
 
+def whole_number(name: str, value: object, minimum: int) -> None:
+    """Checks that the value is whole and at least `minimum`, unless it is traced."""
+    number = _known_number(name, value)
+    if number is not None and not (number >= minimum and number.is_integer()):
+        raise ValueError(f"`{name}` must be a whole number of at least {minimum}, got {value}.")
+
+
 def positive(name: str, value: object) -> None:
     """Checks `0 < value < inf`, unless the value is traced."""
     number = _known_number(name, value)

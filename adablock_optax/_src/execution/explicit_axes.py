@@ -52,13 +52,18 @@ def _free_axes(mesh: AbstractMesh) -> set[str]:
     return taken & set(mesh.explicit_axes)
 
 
-def left_to_compiler(function: Local, arrays: PyTree, scalars: PyTree) -> PyTree:
-    """Has the compiler split a function that sums over the whole leaf. The results are sharded as the first array."""
-    first = jax.typeof(sharding.first_array(arrays)).sharding
-    if not first.mesh.explicit_axes:
+def left_to_compiler(function: Local, arrays: PyTree, scalars: PyTree, like: PyTree = None) -> PyTree:
+    """Has the compiler split a function that sums over the whole leaf.
+
+    The results are sharded as the arrays of `like`, which has their structure, or else all as the first array.
+    """
+    meshes = [jax.typeof(array).sharding.mesh for array in jax.tree.leaves(arrays)]
+    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    if mesh is None:
         return function(arrays, scalars)
-    with jax.sharding.use_abstract_mesh(first.mesh):
-        return jax.sharding.auto_axes(function, axes=first.mesh.explicit_axes, out_sharding=first.spec)(arrays, scalars)
+    specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, sharding.first_array(arrays) if like is None else like)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=specs)(arrays, scalars)
 
 
 def replicated(tree: Tree) -> Tree:

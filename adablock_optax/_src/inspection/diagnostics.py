@@ -18,6 +18,7 @@ from adablock_optax._src.execution import explicit_axes
 from adablock_optax._src.inspection import measures
 from adablock_optax._src.partitions import resolve
 from adablock_optax._src.partitions.layouts import Layout
+from adablock_optax._src.rotation.state import rotated_sides
 from adablock_optax._src.sketch.ada_fd import AdaFDState
 from adablock_optax._src.sketch.directions import escaped_root
 from adablock_optax._src.solvers import diagonal, problem
@@ -174,13 +175,16 @@ def diagnostics(
     Until V has averaged many times more gradients than a block has weights, chance alone gives a gap. For an ensemble's
     state, as `vmap` or `pmap` makes it, each figure is an array with one entry a member.
 
+    A rotated leaf's figures are those of its rotated gradients, and have keys like `Dense_0/kernel/rotated/condition`.
+    `rotated_adam` has no blocks, so its partition is `Diagonal()`.
+
     Args:
         opt_state: Any optimizer state that holds one of ours.
         block_size: As given to the optimizer.
         partition: As given to the optimizer. The wrong one raises, or gives NaN under jit or for an ensemble. If the
             state holds several block optimizers with different partitions, pass each one's part of it in turn.
         eps: As given to the optimizer.
-        axes: As given to `adablock_muon`. Beside a `partition`, they only say which axes are stacks.
+        axes: As given to the optimizer. Beside a `partition`, they only say which axes are stacks.
         by_layer: Whether to also report each layer or expert of a stack, under keys like `layers/kernel/3/condition`.
             It needs axes, here or in `partition=fan_in(axes=...)`. ADA-FD has one sketch for a whole stack.
 
@@ -200,6 +204,7 @@ def diagnostics(
     if not any(isinstance(state, MomentsState | AdaFDState) for state in found):
         raise ValueError("`opt_state` holds no state of `block_moments` or of ADA-FD.")
     result: dict[str, jax.Array] = {}
+    rotated = rotated_sides(opt_state)
     for index, state in enumerate(found):
         if isinstance(state, MomentsState):
             report = functools.partial(_block_report, partition=partition, eps=eps, stacks=axes if by_layer else None)
@@ -207,7 +212,8 @@ def diagnostics(
         else:
             reports = _of_each_member(_sketch_report, state) if isinstance(state, AdaFDState) else {}
         for path, values in reports.items():
-            named = {"/".join((*path, name)): value for name, value in values.items()}
+            is_rotated = any(trees.name_of(path[:length]) in rotated for length in range(len(path) + 1))
+            named = {"/".join((*path, *["rotated"] * is_rotated, name)): value for name, value in values.items()}
             if not result.keys().isdisjoint(named):
                 raise ValueError(f"`opt_state` holds two states for '{trees.name_of(path)}'. Pass each in turn.")
             result |= named

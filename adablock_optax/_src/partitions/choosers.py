@@ -11,7 +11,7 @@ from adablock_optax._src.axes.roles import Axes, Matrix, Role, Unclear
 from adablock_optax._src.basics import checks
 from adablock_optax._src.basics.messages import shown
 from adablock_optax._src.basics.trees import Path, names_of
-from adablock_optax._src.partitions import doubts
+from adablock_optax._src.partitions import doubts, guesses
 from adablock_optax._src.partitions.doubts import PROJECTIONS, last_names
 from adablock_optax._src.partitions.rules import Blocks, Diagonal, Rule
 
@@ -62,15 +62,8 @@ class FanIn(_Sized):
 
     def choose(self, path: Path, shape: tuple[int, ...]) -> Rule:
         """Blocks along the leaf's input axis."""
-        module, leaf = last_names(path)
-        if len(shape) < 2 or leaf in ("bias", "scale", "embedding") or (module, leaf) == ("embedding", "weight"):
-            return Diagonal()
-        if leaf == "weight":
-            return Blocks(self.size, 1)
-        # [inputs, heads, features] has more inputs than heads. [layers, inputs, outputs] has fewer layers than inputs.
-        if module in PROJECTIONS and len(shape) >= 3 and (len(shape) > 3 or shape[0] >= shape[1]):
-            return Blocks(self.size, -3)
-        return Blocks(self.size, -2)
+        axis = guesses.input_axis(path, shape)
+        return Diagonal() if axis is None else Blocks(self.size, axis)
 
 
 @dataclasses.dataclass(frozen=True)

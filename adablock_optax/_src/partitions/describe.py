@@ -16,6 +16,7 @@ from adablock_optax._src.axes.roles import Role
 from adablock_optax._src.basics import trees
 from adablock_optax._src.partitions.resolve import Partition, partition_and_axes, remarks, resolve_and_review
 from adablock_optax._src.partitions.rules import Rule
+from adablock_optax._src.rotation.sides import DEFAULT_MAX_SIZE, Frame, Request, SidesName
 from adablock_optax._src.storage import encoding
 
 
@@ -40,16 +41,18 @@ class Description:
         notes: By path, why a leaf's rule is a doubtful guess, or why `trace_axes` found no role for it.
         orthogonalized: By path, the `MuonDimensionNumbers` of each leaf that is. None unless `muon` was given.
         groups: By path, the number of groups of each leaf that is orthogonalized in several.
+        rotated: By path, the length of each rotated side, as in `{"outputs": 10}`. None unless `rotate` was given.
     """
 
     rows: tuple[Row, ...]
     notes: Mapping[str, str] = dataclasses.field(default_factory=dict, hash=False)
     orthogonalized: Mapping[str, MuonDimensionNumbers] | None = dataclasses.field(default=None, hash=False)
     groups: Mapping[str, int] = dataclasses.field(default_factory=dict, hash=False)
+    rotated: Mapping[str, Mapping[str, int]] | None = dataclasses.field(default=None, hash=False)
 
     @property
     def state_bytes(self) -> int:
-        """The size of AdaBlock's two moments."""
+        """The size of AdaBlock's two moments, and of any rotation's matrices."""
         return sum(row.state_bytes for row in self.rows)
 
     @property
@@ -70,6 +73,9 @@ class Description:
             texts = {path: " to ".join(map(str, both)) for path, both in sides.items()}
             grouped = {path: f"{texts[path]}, in {count} groups" for path, count in self.groups.items()}
             add_column("orthogonalized", texts | grouped)
+        if self.rotated is not None:
+            lengths = {path: (f"{n:,} {side}" for side, n in own.items()) for path, own in self.rotated.items()}
+            add_column("rotated", {path: ", ".join(parts) for path, parts in lengths.items()})
         if self.notes:
             add_column("note", self.notes)
         return cells
@@ -81,7 +87,7 @@ class Description:
     def __repr__(self) -> str:
         cells = self._cells()
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        formats = [f"{side}{width}" for side, width in zip("<<<>>><<", widths, strict=False)]
+        formats = [f"{side}{width}" for side, width in zip("<<<>>><<<", widths, strict=False)]
         lines = ["  ".join(map(format, row, formats)).rstrip() for row in cells]
         return "\n".join([*lines, self._total()])
 
@@ -117,6 +123,8 @@ def describe(
     axes: Mapping[str, Role] | None = None,
     muon: bool | DimensionNumbers = False,
     nu_bits: int | None = None,
+    rotate: SidesName | None = None,
+    max_size: int = DEFAULT_MAX_SIZE,
 ) -> Description:
     """Shows each leaf's rule, blocks and state size, with the total against Adam's.
 
@@ -126,10 +134,13 @@ def describe(
         params: The parameters, or their shapes from `jax.eval_shape`. A complex leaf has a row for each part.
         partition: As given to the optimizer.
         block_size: As given to the optimizer.
-        axes: As given to `adablock_muon`.
+        axes: As given to `adablock_muon`, or to a rotated optimizer.
         muon: True adds a column with the input and output axes of each leaf that `adablock_muon` orthogonalizes. If
             that has `muon_weight_dimension_numbers`, pass them here instead.
         nu_bits: As given to the optimizer.
+        rotate: The `sides` of a rotation, which adds a column and counts its bytes. It is `"outputs"` for
+            `rotated_adablock`. For `rotated_adam` it is `"both"`, with `partition=Diagonal()`.
+        max_size: As given to the rotation.
 
     Examples:
         >>> ab.describe({"kernel": jnp.zeros((100, 10)), "bias": jnp.zeros(10)}, ab.fan_in(16))
@@ -137,21 +148,33 @@ def describe(
         bias    (10,)      Diagonal()                   1      10           80
         kernel  (100, 10)  Blocks(size=16, axis=-2)    16      70       40,000
         State: 40,080 bytes, 5.0 times Adam's 8,080.
+        >>> ab.describe({"wide": jnp.zeros((100, 50)), "thin": jnp.zeros((384, 8))}, ab.Diagonal(), rotate="both")
+        leaf  shape      rule        size  blocks  state bytes  rotated
+        thin  (384, 8)   Diagonal()     1   3,072       25,092  8 outputs
+        wide  (100, 50)  Diagonal()     1   5,000      140,004  100 inputs, 50 outputs
+        State: 165,096 bytes, 2.6 times Adam's 64,576.
     """
     params = _real_leaves(params)
     partition, axes = partition_and_axes(block_size, partition, axes)
     leaves = resolve_and_review(partition, params)
     bits, rows = encoding.checked_bits(nu_bits), []
+    frames: dict[trees.Path, Frame] = {}
+    if rotate is not None:
+        frames = Request.checked(rotate, max_size, axes, name="rotate").frames(params)
     for (path, rule, layout), array in zip(leaves, jax.tree.leaves(params), strict=True):
         dtype, weights = trees.float_dtype(path, array), math.prod(layout.shape)
         floats, codes = (layout.slots + 1, 0) if bits == encoding.UNCODED else (2, encoding.slots(layout.size))
         bytes_a_weight = floats * trees.state_dtype(dtype).itemsize + codes * bits // 8
-        sizes = weights * bytes_a_weight, weights * 2 * dtype.itemsize
+        rotation_bytes = frames[path].floats() * trees.state_dtype(dtype).itemsize if path in frames else 0
+        sizes = weights * bytes_a_weight + rotation_bytes, weights * 2 * dtype.itemsize
         rows.append(Row(trees.name_of(path), layout.shape, rule, layout.size, layout.count, *sizes))
     notes = {path: "guess: " * is_guess + text for path, (text, is_guess) in remarks(partition, leaves).items()}
+    lengths = {trees.name_of(path): {side.name: side.size for side in own.sides} for path, own in frames.items()}
+    description = Description(tuple(rows), notes, rotated=None if rotate is None else lengths)
     if muon is False:
-        return Description(tuple(rows), notes)
+        return description
     by_leaf = zip(rows, matrices_by_leaf(None if muon is True else muon, axes, params), strict=True)
     matrices = {row.path: own for row, own in by_leaf if own is not None}
     groups = {path: own.groups[1] for path, own in matrices.items() if own.groups}
-    return Description(tuple(rows), notes, {path: own.numbers for path, own in matrices.items()}, groups)
+    numbers = {path: own.numbers for path, own in matrices.items()}
+    return dataclasses.replace(description, orthogonalized=numbers, groups=groups)

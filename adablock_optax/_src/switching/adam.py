@@ -13,7 +13,7 @@ from adablock_optax._src.basics.scopes import standard_promotion
 from adablock_optax._src.stages.history import History, request
 from adablock_optax._src.stages.moment_states import MOMENTS_STATES, BlockMomentsState, MomentsState, check_single
 from adablock_optax._src.storage.packing import is_variance
-from adablock_optax._src.switching import chains, lookalikes
+from adablock_optax._src.switching import chains, lookalikes, rotations
 
 _WHY_NOT_MUON = (
     "Muon keeps no second moment for its matrices, so there is nothing to start V from, and its momentum over an "
@@ -101,7 +101,7 @@ def from_adam(
 
     The state of `optax.contrib.muon` is refused, since it has no second moment for its matrices. Adamax and ADOPT keep
     other things in a state of Adam's type, and are refused where that would give steps of the wrong size. Under jit,
-    the new optimizer then starts with no moments.
+    the new optimizer then starts with no moments. A rotated optimizer is refused on either side.
 
     Args:
         adam_state: The running optimizer's whole state.
@@ -123,6 +123,7 @@ def from_adam(
         checks.decay_rate("b1", decays[0])
         checks.decay_rate("b2", decays[1])
     history = checks.static_int("history", history, 1)
+    rotations.refuse(adam_state=adam_state, fresh_state=fresh_state)
     advice = f" {_WHY_NOT_MUON}" if states.find(adam_state, optax.contrib.MuonState) else ""
     if not (adams := states.find(adam_state, optax.ScaleByAdamState)):
         raise ValueError(f"`adam_state` holds no optax.ScaleByAdamState.{advice}")
@@ -151,7 +152,8 @@ def to_adam(state: optax.OptState, adam_state: optax.OptState) -> optax.OptState
     the bias-corrected moments are right. Neither argument is changed.
 
     Where gradients are strongly correlated, Adam's steps are longer than AdaBlock's, by up to the root of the block
-    size. The V of `block_adabelief` and `block_adafom` is not Adam's, and their states do not show that.
+    size. The V of `block_adabelief` and `block_adafom` is not Adam's, and their states do not show that. A rotated
+    optimizer is refused on either side.
 
     Args:
         state: The running optimizer's whole state.
@@ -163,6 +165,7 @@ def to_adam(state: optax.OptState, adam_state: optax.OptState) -> optax.OptState
         >>> int(ab.to_adam(state, optax.adamw(1e-3).init(params))[0].count)
         1
     """
+    rotations.refuse(state=state, adam_state=adam_state)
     if not (ours := states.find(state, *MOMENTS_STATES)):
         raise ValueError("`state` holds no state of `block_moments`.")
     if not states.find(adam_state, optax.ScaleByAdamState):

@@ -17,7 +17,7 @@ from adablock_optax._src.stages.moment_states import MOMENTS_STATES, MomentsStat
 from adablock_optax._src.stages.precondition import PreconditionState
 from adablock_optax._src.storage import newcomers
 from adablock_optax._src.storage.encoding import Coded
-from adablock_optax._src.switching import chains, regrouping
+from adablock_optax._src.switching import chains, regrouping, rotations
 
 
 class _Leaf(NamedTuple):
@@ -110,6 +110,11 @@ class _Migration:
         return _Leaf(Layout(layout.shape), (zeros + variance.astype(zeros.dtype))[..., None])
 
 
+def _paths(state: optax.OptState) -> set[trees.Path]:
+    """Those of the leaves that have moments."""
+    return {path for _, moments in states.find(state, *MOMENTS_STATES) for path in trees.leaves_by_path(moments.nu)}
+
+
 def _replaced(fresh: trees.Tree, arrays: dict[trees.Path, jax.Array]) -> trees.Tree:
     """The tree with those of its arrays replaced that have an entry."""
 
@@ -137,6 +142,8 @@ def migrate(
     An added leaf starts with m = 0. It measures its variances in its first 32 steps, which are Adam's and of the usual
     size. For that the optimizer's own count, but no schedule's, is rounded down to a multiple of 32.
 
+    A rotated optimizer's state moves only to another that rotates the same sides of the leaves that both have.
+
     Args:
         state: The running optimizer's whole state.
         new_state: The new optimizer's `init(params)`. It must have the same `b1` and `b2`.
@@ -154,6 +161,7 @@ def migrate(
     for name, own in (("state", state), ("new_state", new_state)):
         if not states.find(own, *MOMENTS_STATES):
             raise ValueError(f"`{name}` holds no state of `block_moments`. For Adam's, see from_adam and to_adam.")
+    rotations.check_alike(state, new_state, _paths(state) & _paths(new_state))
     old, new = (resolve.partition_from(None, partition) for partition in (old, new))
     steps = history.History.of(states.find(state, *MOMENTS_STATES)[0][1]).wanted
     return chains.carried_over(state, new_state, _Migration(old, new, trees.leaves_by_path(gradients)).convert, steps)

@@ -1,0 +1,1 @@
+"""A shared rotation: any optimizer, run in the eigenbases of each matrix's gradients."""
