@@ -10,17 +10,13 @@ import jax.numpy as jnp
 import optax
 
 import adablock_optax as ab
+from benchmarks import rotated
 from benchmarks.baselines.lbfgs import lbfgs, loss_function
-from benchmarks.baselines.soap import scale_by_soap
+from benchmarks.baselines.soap import soap
 from benchmarks.harness import runner
 from benchmarks.harness.contest import Contender, Contest
 from benchmarks.harness.schedules import Schedule
 from benchmarks.tasks import lora, physics, splats
-
-
-def soap(schedule: optax.Schedule, b1: Any, b2: Any) -> optax.GradientTransformation:
-    """SOAP with Adam's arguments."""
-    return optax.chain(scale_by_soap(b1, b2), optax.scale_by_learning_rate(schedule))
 
 
 def hidden_matrices(params: Any) -> Any:
@@ -53,27 +49,51 @@ PHYSICS = field(
         ["rate", "adam_learning_rate", "beta", "adam_b2", "rate"],
     ),
 )
+ROTATED_START, ROTATED_TUNES = {"rate": 0.02, "b1": 0.95, "b2": 0.95, "every": 2}, ["rate", "b1", "b2", "every", "rate"]
+PHYSICS |= rotated.field(ROTATED_START, ROTATED_TUNES, hidden_matrices)
+PHYSICS["Rotated AdaBlock-16"] = Contender(ab.rotated_adablock, ROTATED_START, ROTATED_TUNES)
+SHORT_MEMORIES = dict.fromkeys(["b2", "adam_b2"], (0.5, 0.8, 0.9, 0.95, 0.99, 0.999, 0.9999))
 # A physics network's error differs about twofold between seeds, so these contests need more of them.
 SEEDS = {"seeds": (1, 2, 3, 6, 7, 8, 9, 10), "tuning_seeds": (0, 4, 5)}
-equation = partial(niche, steps=1500, measure="relative error", stored_as="log10", **SEEDS)
+equation = partial(niche, steps=1500, measure="relative error", stored_as="log10", ladders=SHORT_MEMORIES, **SEEDS)
 
 
 def on_fixed_points(name: str) -> tuple[Contest, Contest]:
     """L-BFGS takes part, since every step sees the same points. The tuned settings then run in float64 too."""
     contenders = PHYSICS | {"L-BFGS": Contender(lbfgs, {"rate": 1.0}, extras=loss_function)}
     narrow = equation(name, lambda _: physics.task(name, "float32"), contenders)
-    untuned = {optimizer: contender._replace(tunes=()) for optimizer, contender in contenders.items()}
+    untuned = {optimizer: contender._replace(tunes=(), follows=None) for optimizer, contender in contenders.items()}
     wide = equation(f"{name}-float64", lambda _: physics.task(name, "float64"), untuned, follows=name)
     return narrow, dataclasses.replace(wide, float64=True, lengths=(), timed=False)
+
+
+def on_a_wide_network() -> Contest:
+    """The steps and the seconds to an error of 1%. Runs cost more, so fewer optimizers and seeds take part."""
+    knobs, tunes = {"rate": 0.01, "b1": 0.95, "b2": 0.99}, ["rate", "b1", "b2"]
+    names = "Adam", *WIDE, "Rotated Adam", "Rotated AdaBlock-32"
+    contenders = {name: Contender(PHYSICS[name].optimizer, knobs, tunes) for name in names}
+    contenders["SOAP, all knobs"] = Contender(soap, knobs | {"every": 2, "nesterov": 1}, [*tunes, "every", "nesterov"])
+    contenders["Muon"] = PHYSICS["Muon"]._replace(tunes=["rate", "adam_learning_rate", "beta"])
+    return equation(
+        "helmholtz",
+        lambda _: physics.task("helmholtz", "float32", batch_size=128, points=2**16, width=128),
+        contenders,
+        steps=1000,
+        rival_steps=4000,
+        lengths=(1 / 16, 1 / 8, 1 / 2, 1, 2, 4),
+        goal=-2,
+        seeds=(1, 2, 3),
+        tuning_seeds=(0,),
+    )
 
 
 RANK = ab.by_path({"narrow": ab.Blocks(None, axis=1), "widen": ab.Blocks(None, axis=0)})
 LORA = field(
     WIDE | {"AdaBlock along the rank, Nesterov": partial(ab.adablock, partition=RANK, nesterov=True)},
     {"rate": 0.02, "b1": 0.8, "b2": 0.99},
-    ["rate", "b1", "fine rate"],
+    ["rate", "b1", "fine rate", "b2"],
     Contender(MUON, {"rate": 0.02, "beta": 0.8}, ["rate", "beta", "fine rate"]),
-)
+) | rotated.field({"rate": 0.02, "b1": 0.8, "b2": 0.99}, ["rate", "b1", "fine rate", "b2"], hidden_matrices)
 
 
 def with_column_rates(tx: Any, schedule: Schedule, centre_rate: Schedule, colour_rate: Schedule) -> Any:
@@ -97,6 +117,7 @@ CONTESTS = (
     *on_fixed_points("burgers"),
     *on_fixed_points("poisson"),
     equation("poisson-sampled", lambda _: physics.task("poisson", "float32", batch_size=32, points=2**16), PHYSICS),
+    on_a_wide_network(),
     niche("lora", lora.task, LORA, steps=100, measure="cosine distance"),
     picture("splats", lambda _: splats.task(), SPLATS, steps=300),
     picture("splats-sampled", lambda _: splats.task(shrink=4, batch_size=1024), SPLATS, steps=600),

@@ -7,6 +7,7 @@ from typing import Any
 import optax
 
 import adablock_optax as ab
+from benchmarks import rotated
 from benchmarks.baselines.muon import hidden_kernels
 from benchmarks.baselines.shampoo import scale_by_shampoo
 from benchmarks.baselines.soap import scale_by_soap
@@ -43,12 +44,16 @@ FIELD = {
     "Shampoo": like_adamw(partial(_with_decay, scale_by_shampoo)),
     "SOAP": like_adamw(partial(_with_decay, scale_by_soap)),
 }
+ROTATED = rotated.field({"rate": 0.008, "b2": 0.99}, ("fine rate", "b2"), hidden_kernels, b1=0.9, weight_decay=DECAY)
+ROTATED["Rotated Adam, all knobs"] = ROTATED["Rotated Adam"]._replace(
+    knobs={"every": 2}, tunes=("every", "fine rate", "b2"), follows="Rotated Adam"
+)
 
-race = partial(Contest, contenders=FIELD, lengths=[2 ** (rung / 2) for rung in range(-8, 3)], plot="length")
+race = partial(Contest, lengths=[2 ** (rung / 2) for rung in range(-8, 3)], plot="length")
 CONTESTS = (
-    race("race-transformer", characters.task, steps=600, rival_steps=1200),
-    race("race-cnn", cnn.task, steps=600, rival_steps=1200, tuning_seeds=(0, 4)),  # Its runs are noisy.
-    race("race-autoencoder", autoencoder.task, steps=400, rival_steps=800),
+    race("race-transformer", characters.task, FIELD | ROTATED, steps=600, rival_steps=1200),
+    race("race-cnn", cnn.task, FIELD, steps=600, rival_steps=1200, tuning_seeds=(0, 4)),  # Its runs are noisy.
+    race("race-autoencoder", autoencoder.task, FIELD | ROTATED, steps=400, rival_steps=800),
 )
 
 if __name__ == "__main__":

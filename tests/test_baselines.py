@@ -46,7 +46,8 @@ def test_shampoo():
     assert_steps(scale_by_shampoo(every=4), MATRICES, expected(), first=1)
 
 
-def test_soap():
+@pytest.mark.parametrize("nesterov", [0, 1])
+def test_soap(nesterov):
     def expected(m=0, v=0):
         g = MATRICES[0].astype(float)
         sides = [0.01 * g @ g.T, 0.01 * g.T @ g]
@@ -55,14 +56,15 @@ def test_soap():
         for t, g in enumerate(MATRICES[1:].astype(float), start=1):
             rotation = np.kron(*bases)
             m, v = 0.9 * m + 0.1 * g.ravel(), 0.99 * v + 0.01 * (g.ravel() @ rotation) ** 2
-            yield (rotation @ (m @ rotation / (1 - 0.9**t) / np.sqrt(v / (1 - 0.99**t)))).reshape(4, 4)
+            ahead = 0.9 * m / (1 - 0.9 ** (t + 1)) + 0.1 * g.ravel() / (1 - 0.9**t) if nesterov else m / (1 - 0.9**t)
+            yield (rotation @ (ahead @ rotation / np.sqrt(v / (1 - 0.99**t)))).reshape(4, 4)
             sides = [0.99 * sides[0] + 0.01 * g @ g.T, 0.99 * sides[1] + 0.01 * g.T @ g]
-            if t < 5 or t % 5 == 0:
+            if t < 10 or t % 5 == 0:
                 orders = [np.argsort(-np.diag(q.T @ side @ q)) for side, q in zip(sides, bases, strict=True)]
                 v = v.reshape(4, 4)[np.ix_(*orders)].ravel()
                 bases = [np.linalg.qr(sides[n] @ bases[n][:, orders[n]])[0] for n in range(2)]
 
-    assert_steps(scale_by_soap(every=5), MATRICES, expected(), first=1)
+    assert_steps(scale_by_soap(every=5, nesterov=nesterov), MATRICES, expected(), first=1)
 
 
 def test_ggt():

@@ -1,6 +1,5 @@
 """The benchmarks' tasks: language models, physics, LoRA, splats and GANs. And the count of traffic between devices."""
 
-
 import chex
 import flax.linen as nn
 import jax
@@ -87,6 +86,8 @@ def test_the_residuals_of_a_polynomial():
     found = {name: own.residual(lambda p: p[:, 0] ** 3 * p[:, 1], points) for name, own in physics.EQUATIONS.items()}
     source = 5 * np.pi**2 * physics.EQUATIONS["poisson"].solution(points.astype(float))
     expected = {"poisson": -6 * x * y - source, "burgers": 2 * x**3 + 3 * x**5 * y**2 - 0.6 / np.pi * x * y}
+    waves = physics.EQUATIONS["helmholtz"].solution(points.astype(float))
+    expected["helmholtz"] = 6 * x * y + x**3 * y - (1 - np.pi**2 - 16 * np.pi**2) * waves
     chex.assert_trees_all_close(*relative(found, expected), rtol=0, atol=1e-5)
 
 

@@ -54,6 +54,7 @@ class Contest:
         rival_steps: The length at which the rival is tuned and sets the loss to match, if that is not `steps`.
         lengths: Those that may be run to find equal losses, as multiples of the rival's length.
         rival_climbs: Whether the rival runs at those lengths to match each contender, and not the other way round.
+        goal: A loss that every contender runs at those lengths to reach, in place of the rival's.
         seeds: Those from which the results come.
         tuning_seeds: Those whose mean loss the tuning lowers. They are not among `seeds`, so its luck does not count.
         starts: Changes to each contender's knobs. Tuning goes on from the one that does best.
@@ -78,6 +79,7 @@ class Contest:
     rival_steps: int | None = None
     lengths: Sequence[float] = ()
     rival_climbs: bool = False
+    goal: float | None = None
     seeds: Sequence[int] = (1, 2, 3)
     tuning_seeds: Sequence[int] = (0,)
     starts: Sequence[Knobs] = ({},)

@@ -75,14 +75,15 @@ class Runner:
             self.entries[name]["curves"] = [record["curve"] for record in records]
 
     def match(self, name: str) -> None:
-        """Runs the contender, or else the rival, at other lengths until two bracket the other's loss."""
+        """Runs the contender, or else the rival, at other lengths until two bracket the goal or the other's loss."""
         climber, other = (self.rival, name) if self.contest.rival_climbs else (name, self.rival)
-        target = np.mean(self.entries[other]["losses"][self.rival_steps])
+        goal = self.contest.goal
+        target = np.mean(self.entries[other]["losses"][self.rival_steps]) if goal is None else goal
         lengths = [max(1, round(share * self.rival_steps)) for share in self.contest.lengths]
         losses_at = functools.partial(
             self.runs.losses, climber, self.entries[climber]["knobs"], seeds=self.contest.seeds
         )
-        if name != self.rival or self.rival_steps != self.steps:
+        if name != self.rival or self.rival_steps != self.steps or goal is not None:
             self.entries[climber]["losses"] |= ladder.climb(losses_at, self.steps, lengths, target)
 
     def time(self) -> None:
@@ -103,7 +104,7 @@ class Runner:
             self.match(name)
         if timed and self.contest.timed:
             self.time()
-        fields = "name", "shared", "measure", "stored_as", "test_metric", "published", "plot"
+        fields = "name", "shared", "measure", "stored_as", "test_metric", "published", "plot", "goal"
         about = {field: getattr(self.contest, field) for field in fields}
         lengths = {"steps": self.steps, "rival_steps": self.rival_steps}
         results.save(self.path, contest=about | lengths, entries=self.entries)

@@ -9,8 +9,9 @@ Ladders = Mapping[str, Sequence[float]]
 MOMENTUM = 0.0, 0.4, 0.6, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99, 0.995
 MEMORY = 0.5, 0.8, 0.95, 0.99, 0.999, 0.9999
 SLOW = 0.9, 0.94, 0.97, 0.985, 0.993, 0.997, 0.999
-LADDERS: Ladders = {"b1": MOMENTUM, "beta": MOMENTUM, "b2": MEMORY, "adam_b2": MEMORY, "slow_decay": SLOW}
-"""The values that the decay of a moving average may take."""
+DECAYS = {"b1": MOMENTUM, "beta": MOMENTUM, "b2": MEMORY, "adam_b2": MEMORY, "slow_decay": SLOW}
+LADDERS: Ladders = {**DECAYS, "every": (1, 2, 5, 10), "nesterov": (0, 1)}
+"""The values that these knobs may take."""
 FACTORS = {"fine rate": 2**0.5, "eps": 10, "damping": 10, "delta": 10}
 """Any other knob is doubled and halved."""
 MOST_MOVES = 12

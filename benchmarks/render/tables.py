@@ -84,6 +84,19 @@ def _against_the_rival(result: Result, name: str) -> dict[str, Any]:
     return cells
 
 
+def _to_the_goal(result: Result, entry: Result) -> dict[str, Any]:
+    """The steps and the seconds of a run that ends at the contest's goal."""
+    about, own = result["contest"], losses_of(entry)
+    level = f"{10 ** about['goal'] if about['stored_as'] == 'log10' else about['goal']:g}"
+    found = ladder.crossing(own, [about["goal"]] * len(own[about["steps"]]))
+    if not found:
+        is_met = np.mean(own[min(own)]) <= about["goal"]
+        return {f"steps to {level}": f"under {min(own):,}" if is_met else f"over {max(own):,}"}
+    steps, error = found
+    seconds = steps * entry["step seconds"] if "step seconds" in entry else None
+    return {f"steps to {level}": f"{steps:,.0f} ± {steps * error:,.0f}", f"seconds to {level}": seconds}
+
+
 def _gain_kept(result: Result, entry: Result) -> str:
     """For a contender that takes another's knobs untuned: the share of that one's gain on the rival that it keeps."""
     entries = next(iter(result["entries"].values())), result["entries"][entry["follows"]], entry
@@ -106,7 +119,8 @@ def _outcome(result: Result, name: str, matched: bool) -> dict[str, Any]:
         row["in the paper"] = f"{about['published'][name]:.2f}" if name in about["published"] else None
     if entry["follows"] and not entry["tuning runs"]:
         row["gain kept"] = _gain_kept(result, entry)
-    row |= _against_the_rival(result, name) if matched else {}
+    if matched:
+        row |= _against_the_rival(result, name) if about.get("goal") is None else _to_the_goal(result, entry)
     milliseconds = 1e3 * entry["step seconds"] if "step seconds" in entry else None
     return row | {"ms a step": milliseconds, "state, kB": entry["state bytes"] and round(entry["state bytes"] / 1e3)}
 

@@ -44,6 +44,16 @@ def _poisson_residual(u: Field, points: jax.Array) -> jax.Array:
     return -slope(slope(u, 0), 0)(points) - slope(slope(u, 1), 1)(points) - source
 
 
+def _helmholtz_residual(u: Field, points: jax.Array) -> jax.Array:
+    """Δu + u = f, with f chosen so that u is sin(πx) sin(4πy), as in Wang, Teng and Perdikaris (2021)."""
+    source = (1 - 17 * jnp.pi**2) * jnp.sin(jnp.pi * points[:, 0]) * jnp.sin(4 * jnp.pi * points[:, 1])
+    return slope(slope(u, 0), 0)(points) + slope(slope(u, 1), 1)(points) + u(points) - source
+
+
+def _zero_on_the_edges(points: jax.Array, output: jax.Array) -> jax.Array:
+    return (1 - points[:, 0] ** 2) * (1 - points[:, 1] ** 2) * output
+
+
 def _burgers_residual(u: Field, points: jax.Array) -> jax.Array:
     """uₜ + u uₓ = ν uₓₓ. The second coordinate is 2t - 1, for times from 0 to 1."""
     return 2 * slope(u, 1)(points) + u(points) * slope(u, 0)(points) - VISCOSITY * slope(slope(u, 0), 0)(points)
@@ -60,9 +70,14 @@ def _burgers_solution(points: np.ndarray) -> np.ndarray:
 
 EQUATIONS = {
     "poisson": Equation(
-        lambda p, output: (1 - p[:, 0] ** 2) * (1 - p[:, 1] ** 2) * output,
+        _zero_on_the_edges,
         _poisson_residual,
         lambda p: np.sin(np.pi * p[:, 0]) * np.sin(2 * np.pi * p[:, 1]),
+    ),
+    "helmholtz": Equation(
+        _zero_on_the_edges,
+        _helmholtz_residual,
+        lambda p: np.sin(np.pi * p[:, 0]) * np.sin(4 * np.pi * p[:, 1]),
     ),
     "burgers": Equation(
         lambda p, output: (1 - p[:, 0] ** 2) * (p[:, 1] + 1) / 2 * output - jnp.sin(jnp.pi * p[:, 0]),
@@ -73,15 +88,16 @@ EQUATIONS = {
 
 
 class Network(nn.Module):
-    """Three tanh layers of 32 units."""
+    """Three tanh layers."""
 
+    width: int
     dtype: jnp.dtype
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         """From points `[n, 2]` to values `[n]`."""
         for _ in range(3):
-            x = nn.tanh(nn.Dense(32, param_dtype=self.dtype)(x))
+            x = nn.tanh(nn.Dense(self.width, param_dtype=self.dtype)(x))
         return nn.Dense(1, param_dtype=self.dtype, name="head")(x)[:, 0]
 
 
@@ -89,11 +105,12 @@ class Solver(nn.Module):
     """A network that is to solve `equation`."""
 
     equation: Equation
+    width: int
 
     @nn.compact
     def __call__(self, batch: Split, train: bool) -> dict[str, jax.Array]:
         """In training, the mean squared residual. Otherwise, log₁₀ of the relative L2 error."""
-        points, network = batch["point"], Network(batch["point"].dtype, parent=None)
+        points, network = batch["point"], Network(self.width, batch["point"].dtype, parent=None)
         params = self.param("network", lambda key: network.init(key, points)["params"])
 
         def u(points: jax.Array) -> jax.Array:
@@ -104,7 +121,7 @@ class Solver(nn.Module):
         return {"loss": jnp.log10(jnp.linalg.norm(u(points) - batch["solution"]) / jnp.linalg.norm(batch["solution"]))}
 
 
-def task(name: str, dtype: str, batch_size: int = POINTS, points: int = POINTS) -> Task:
+def task(name: str, dtype: str, batch_size: int = POINTS, points: int = POINTS, width: int = 32) -> Task:
     """Training points are a Sobol sequence. By default every step sees them all, as L-BFGS needs."""
     equation = EQUATIONS[name]
 
@@ -112,4 +129,4 @@ def task(name: str, dtype: str, batch_size: int = POINTS, points: int = POINTS) 
         where = 2 * qmc.Sobol(2, rng=seed).random(count) - 1
         return {"point": where.astype(dtype), "solution": equation.solution(where).astype(dtype)}
 
-    return Task(Solver(equation), split(points, 0), split(4096, 1), split(4096, 2), batch_size, chunk=4096)
+    return Task(Solver(equation, width), split(points, 0), split(4096, 1), split(4096, 2), batch_size, chunk=4096)

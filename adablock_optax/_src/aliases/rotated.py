@@ -18,8 +18,8 @@ from adablock_optax._src.solvers.dispatch import SolverName
 
 def rotated_adablock(
     learning_rate: optax.ScalarOrSchedule,
-    b1: Scalar = 0.9,
-    b2: Scalar = 0.99,
+    b1: Scalar = 0.95,
+    b2: Scalar = 0.95,
     eps: Scalar = 1e-8,
     *,
     weight_decay: optax.ScalarOrSchedule = 0.0,
@@ -105,8 +105,8 @@ def rotated_adablock(
 
 def rotated_adam(
     learning_rate: optax.ScalarOrSchedule,
-    b1: Scalar = 0.9,
-    b2: Scalar = 0.99,
+    b1: Scalar = 0.95,
+    b2: Scalar = 0.95,
     eps: Scalar = 1e-8,
     *,
     weight_decay: optax.ScalarOrSchedule = 0.0,

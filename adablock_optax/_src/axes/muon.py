@@ -75,7 +75,7 @@ def _numbers_by_leaf(dimension_numbers: DimensionNumbers, tree: PyTree) -> list[
     """Spreads the prefix over the leaves, and checks what each one gets."""
     prefix = dimension_numbers(tree) if callable(dimension_numbers) else dimension_numbers
     spread = jax.tree.broadcast(prefix, tree, is_leaf=lambda x: isinstance(x, MuonDimensionNumbers | None))
-    found = jax.tree_util.tree_structure(tree).flatten_up_to(spread)
+    found = trees.entries_at(jax.tree.structure(tree), spread)
     for (keys, leaf), numbers in zip(jax.tree.leaves_with_path(tree), found, strict=True):
         name, shape = trees.name_of(trees.path_of(keys)), trees.shape_of(leaf)
         if not isinstance(numbers, MuonDimensionNumbers | None):
