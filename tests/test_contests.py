@@ -220,7 +220,7 @@ def test_a_result_is_of_todays_contest(name):
     assert calls == [(optimizer, contender.call()) for optimizer, contender in CONTESTS[name].contenders.items()]
 
 
-@pytest.mark.parametrize("optimizer", niches.DEFAULT | niches.WIDE)
+@pytest.mark.parametrize("optimizer", [*niches.DEFAULT, *niches.WIDE, "Rotated Adam", "Rotated AdaBlock-32"])
 def test_the_published_runs_are_of_todays_algorithm(optimizer):
     """If this fails, run every benchmark again. This contest stands for them all, since it needs no data."""
     contest, entry = CONTESTS["burgers"], published("burgers")["entries"][optimizer]
