@@ -75,7 +75,8 @@ def draw(panels: Figure, path: Path) -> None:
         for label, points in panel["lines"].items():
             x, y = np.array(points, float)
             marker = "o" if len(x) == 1 else "." if len(x) < 10 else ""
-            style = {"color": COLOURS[labels.index(label) % len(COLOURS)], "marker": marker}
+            is_reused, colour = divmod(labels.index(label), len(COLOURS))
+            style = {"color": COLOURS[colour], "marker": marker, "linestyle": "--" if is_reused else "-"}
             (handles[label],) = axes.plot(x, y, linewidth=1.3, **style)
         for text, *point in panel.get("labels", ()):
             axes.annotate(text, point, xytext=(3, 3), textcoords="offset points", fontsize="x-small")

@@ -18,27 +18,23 @@ class Advice(NamedTuple):
 
 
 WIDE, BEST = "AdaBlock-32, Nesterov", "AdaBlock-32 + Muon, both options"
-PHYSICS = "niches.md#physics-informed-networks"
+ROTATED, PHYSICS = "Rotated Adam, all knobs", "niches.md#physics-informed-networks"
 HEADLINES = (
-    Advice("A physics-informed network: Burgers' equation", "burgers", WIDE, "Adam", PHYSICS),
-    Advice("A physics-informed network: Poisson's equation", "poisson", "AdaBlock-16", "Adam", PHYSICS),
+    Advice("A physics-informed network", "poisson-sampled", "Rotated AdaBlock-32", "Adam", PHYSICS),
     Advice("LoRA fine-tuning", "lora", WIDE, "Adam", "niches.md#lora"),
-    Advice("A Transformer, with one line changed from AdamW", "race-transformer", WIDE, "AdamW", "race.md#transformer"),
+    Advice("A Transformer, in place of AdamW", "race-transformer", ROTATED, "AdamW", "race.md#transformer"),
     Advice("A language model, in the fewest steps", "language-256", BEST, "Muon", "language.md"),
 )
 OTHERS = (
     Advice("A language model, in the least time or memory", "language-128", "Muon", BEST, "language.md"),
     Advice("A small CNN", "race-cnn", "Muon", WIDE, "race.md#cnn"),
-    Advice(
-        "A physics-informed network on random points, to the lowest error", "poisson-sampled", "Muon", WIDE, PHYSICS
-    ),
     Advice("Gaussian splats", "splats", "Adam", "AdaBlock by rows, Nesterov", "niches.md#splats"),
 )
 PLOTTED = {
     "AdamW": "AdamW",
     "AdaBlock-16": "adablockw",
     WIDE: "adablockw, blocks of 32, Nesterov",
-    "AdaBlock-32 + Muon": "adablock_muon",
+    ROTATED: "rotated_adam",
     "Muon": "Muon",
 }
 """From the race's names to the plot's."""

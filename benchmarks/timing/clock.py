@@ -9,6 +9,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
+PAUSE = 0.15
+"""Seconds before each turn. LAPACK's threads spin for a while after a call, and would slow whoever came next."""
+
 
 def stepper(step: Callable[..., Any], carry: Any, *args: Any) -> Callable[..., Any]:
     """A function that runs `carry = step(carry, *args, *its_own_args)`, jitted and donated, and waits for it."""
@@ -56,6 +59,7 @@ def race(calls: Mapping[str, Callable[[], Any]], rounds: int = 5, seconds: float
     medians: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
+            time.sleep(PAUSE)
             times: list[float] = []
             while sum(times) < seconds:
                 start = time.perf_counter()

@@ -43,6 +43,7 @@ def rotated_adablock(
         W = W - learning_rate (adablock(G R) Rᵀ + weight_decay W).
 
     Vectors and lookup tables are not rotated. On a square matrix, the state is `block_size // 2 + 4` floats a weight.
+    The default decays are those that won on physics-informed networks. There, `block_size=32` is better still.
 
     Args:
         learning_rate: A number, or a schedule of the step count.
