@@ -224,7 +224,10 @@ def test_a_result_is_of_todays_contest(name):
 def test_the_published_runs_are_of_todays_algorithm(optimizer):
     """If this fails, run every benchmark again. This contest stands for them all, since it needs no data."""
     contest, entry = CONTESTS["burgers"], published("burgers")["entries"][optimizer]
-    assert probe.agree(entry["probe"], contest.trainers(contest.task(None))[optimizer].probe(entry["knobs"]))
+    today = contest.trainers(contest.task(None))[optimizer].probe(entry["knobs"])
+    # Where two eigenvalues are close, rounding steers a basis. So only a rotation's first 18 steps are repeatable.
+    stretches = slice(3 if "Rotated" in optimizer else None)
+    assert probe.agree(entry["probe"][stretches], today[stretches])
 
 
 @pytest.mark.parametrize("advice", overview.HEADLINES + overview.OTHERS, ids=lambda advice: advice.contest)
