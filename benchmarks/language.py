@@ -8,6 +8,7 @@ from typing import Any
 import optax
 
 import adablock_optax as ab
+from benchmarks.baselines.finish import finished
 from benchmarks.baselines.muon import hidden_kernels
 from benchmarks.baselines.normuon import scale_by_neuron
 from benchmarks.harness import runner
@@ -24,20 +25,16 @@ def on_hidden_matrices(tx: Tx, schedule: Any, head_rate: Any, embedding_rate: An
     return optax.partition({"hidden": tx, **ends}, lambda params: {x: x if x in ends else "hidden" for x in params})
 
 
-def _finished(schedule: optax.Schedule, weight_decay: Any, *stages: Tx) -> Tx:
-    return optax.chain(*stages, optax.add_decayed_weights(weight_decay), optax.scale_by_learning_rate(schedule))
-
-
 def normuon(schedule: optax.Schedule, b1: Any, b2: Any, weight_decay: Any) -> Tx:
     """Muon, after which each neuron gets an equal step."""
     muon = optax.contrib.scale_by_muon(beta=b1, weight_dimension_numbers=hidden_kernels)
-    return _finished(schedule, weight_decay, muon, scale_by_neuron(b2))
+    return finished(schedule, weight_decay, muon, scale_by_neuron(b2))
 
 
 def muon_with_both_options(schedule: optax.Schedule, b1: Any, slow_decay: Any, weight_decay: Any) -> Tx:
     """`adablock_muon` with `exact_rms` and `slow_decay`, but with Muon's own momentum in AdaBlock's place."""
     stages = optax.trace(b1, nesterov=True), ab.add_slow_momentum(slow_decay), ab.orthogonalize(exact_rms=True)
-    return _finished(schedule, weight_decay, *stages)
+    return finished(schedule, weight_decay, *stages)
 
 
 MUON = Contender(

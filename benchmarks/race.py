@@ -8,9 +8,10 @@ import optax
 
 import adablock_optax as ab
 from benchmarks import rotated
+from benchmarks.baselines.finish import finished
 from benchmarks.baselines.muon import hidden_kernels
 from benchmarks.baselines.shampoo import scale_by_shampoo
-from benchmarks.baselines.soap import scale_by_soap
+from benchmarks.baselines.soap import soap
 from benchmarks.harness import runner
 from benchmarks.harness.contest import Contender, Contest
 from benchmarks.tasks import autoencoder, characters, cnn
@@ -24,8 +25,8 @@ def like_adamw(alias: Callable[..., Any], tuned_decay: str = "b2", start: float 
     return Contender(optimizer, {"rate": 0.008, tuned_decay: start}, ("fine rate", tuned_decay))
 
 
-def _with_decay(scale: Any, schedule: optax.Schedule, b2: Any, weight_decay: float) -> optax.GradientTransformation:
-    return optax.chain(scale(b2=b2), optax.add_decayed_weights(weight_decay), optax.scale_by_learning_rate(schedule))
+def _shampoo(schedule: optax.Schedule, b2: Any, weight_decay: float) -> optax.GradientTransformation:
+    return finished(schedule, weight_decay, scale_by_shampoo(b2=b2))
 
 
 HIDDEN = {"muon_weight_dimension_numbers": hidden_kernels}
@@ -41,8 +42,8 @@ FIELD = {
     "Muon": like_adamw(
         optax.contrib.muon, "beta", 0.95, adam_b2=0.99, adam_weight_decay=DECAY, consistent_rms=0.2, **HIDDEN
     ),
-    "Shampoo": like_adamw(partial(_with_decay, scale_by_shampoo)),
-    "SOAP": like_adamw(partial(_with_decay, scale_by_soap)),
+    "Shampoo": like_adamw(_shampoo),
+    "SOAP": like_adamw(soap),
 }
 ROTATED = rotated.field({"rate": 0.008, "b2": 0.99}, ("fine rate", "b2"), hidden_kernels, b1=0.9, weight_decay=DECAY)
 ROTATED["Rotated Adam, all knobs"] = ROTATED["Rotated Adam"]._replace(

@@ -7,6 +7,7 @@ from typing import Any
 import optax
 
 import adablock_optax as ab
+from benchmarks.baselines.finish import finished
 from benchmarks.baselines.soap import soap
 from benchmarks.harness.contest import Contender
 from benchmarks.harness.training import Knobs
@@ -16,9 +17,8 @@ def orthogonalized(alias: Callable[..., Any], matrices: Any) -> Callable[..., op
     """The alias with `orthogonalize` between its direction and its weight decay."""
 
     def optimizer(schedule: optax.Schedule, weight_decay: float = 0.0, **knobs: Any) -> optax.GradientTransformation:
-        direction = alias(-1.0, **knobs)
-        decay, rate = optax.add_decayed_weights(weight_decay), optax.scale_by_learning_rate(schedule)
-        return optax.chain(direction, ab.orthogonalize(matrices), decay, rate)
+        direction = alias(-1.0, **knobs)  # A rate of -1 undoes the alias's own change of sign.
+        return finished(schedule, weight_decay, direction, ab.orthogonalize(matrices))
 
     return optimizer
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from benchmarks.baselines import kronecker
+from benchmarks.baselines.finish import finished
 
 
 def scale_by_soap(
@@ -62,5 +63,4 @@ def scale_by_soap(
 
 def soap(schedule: Any, weight_decay: float = 0.0, **options: Any) -> optax.GradientTransformation:
     """The whole optimizer."""
-    decay = optax.add_decayed_weights(weight_decay)
-    return optax.chain(scale_by_soap(**options), decay, optax.scale_by_learning_rate(schedule))
+    return finished(schedule, weight_decay, scale_by_soap(**options))
