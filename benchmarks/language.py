@@ -110,7 +110,6 @@ CONTESTS = (
     ),
     larger("language-128-large-batch", 128, 128, {"Muon": tuned_again("Muon", "beta"), BEST: tuned_again(BEST, "b1")}),
 )
-GPT2 = dataclasses.replace(SMALL, name="gpt2-small", task=modern.gpt2_small, steps=3000, runs=None)
 
 if __name__ == "__main__":
-    runner.main(__doc__, CONTESTS, on_request=[GPT2])
+    runner.main(__doc__, CONTESTS)

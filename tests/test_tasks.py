@@ -12,7 +12,6 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 from benchmarks import language, niches
-from benchmarks.harness import data
 from benchmarks.harness.training import Setting, Task
 from benchmarks.tasks import gan, lora, modern, physics, splats
 from benchmarks.timing import growth, traffic
@@ -46,22 +45,6 @@ def test_rotary_scores_depend_only_on_the_distance():
     scores = query @ key.T
     chex.assert_trees_all_close(*relative(scores[1:, 1:], scores[:-1, :-1]), rtol=0, atol=1e-5)
     assert np.ptp(scores[0]) > 0.1
-
-
-def test_the_gpt2_preset_reads_its_shards_and_has_its_size(tmp_path):
-    tokens = np.arange(3000, dtype=np.uint16)
-    shard = np.pad(np.int32([20240520, 1, len(tokens)]), (0, 253)).tobytes() + tokens.tobytes()
-    for name in ("fineweb_train_000001.bin", "fineweb_val_000000.bin"):
-        (tmp_path / name).write_bytes(shard)
-    task = modern.gpt2_small(tmp_path)
-    assert task.train["text"][:, [0, -1]].tolist() == [[0, 1024], [1024, 2048]]
-    trainer, setting = language.GPT2.trainers(task)["AdamW"], Setting(language.FIELD["AdamW"].knobs, 1)
-    (variables, _), loss = jax.eval_shape(lambda: trainer.step(trainer.start(setting), task.train, 0, setting))
-    assert sum(x.size for x in jax.tree.leaves(variables)) == 12 * 12 * 768**2 + 2 * 50304 * 768
-    assert loss.dtype == "float32"
-    (tmp_path / "fineweb_val_000000.bin").write_bytes(shard[:-2])
-    with pytest.raises(data.DataError, match=r"fineweb_val.*damaged"):
-        data.fineweb(tmp_path)
 
 
 def test_the_known_solutions_solve_their_equations():
