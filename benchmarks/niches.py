@@ -1,6 +1,5 @@
 """Jobs with small or oddly shaped matrices: physics, LoRA and splats. No optimizer has weight decay."""
 
-import dataclasses
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -70,13 +69,10 @@ SEEDS = {"seeds": (1, 2, 3, 6, 7, 8, 9, 10), "tuning_seeds": (0, 4, 5)}
 equation = partial(niche, steps=1500, measure="relative error", stored_as="log10", ladders=SHORT_MEMORIES, **SEEDS)
 
 
-def on_fixed_points(name: str) -> tuple[Contest, Contest]:
-    """L-BFGS takes part, since every step sees the same points. The tuned settings then run in float64 too."""
+def on_fixed_points(name: str) -> Contest:
+    """L-BFGS takes part, since every step sees the same points."""
     contenders = PHYSICS | {"L-BFGS": Contender(lbfgs, {"rate": 1.0}, extras=loss_function)}
-    narrow = equation(name, lambda _: physics.task(name, "float32"), contenders)
-    untuned = {optimizer: contender._replace(tunes=(), follows=None) for optimizer, contender in contenders.items()}
-    wide = equation(f"{name}-float64", lambda _: physics.task(name, "float64"), untuned, follows=name)
-    return narrow, dataclasses.replace(wide, float64=True, lengths=(), timed=False)
+    return equation(name, lambda _: physics.task(name), contenders)
 
 
 def on_a_wide_network() -> Contest:
@@ -88,7 +84,7 @@ def on_a_wide_network() -> Contest:
     contenders["Muon"] = PHYSICS["Muon"]._replace(tunes=["rate", "adam_learning_rate", "beta"])
     return equation(
         "helmholtz",
-        lambda _: physics.task("helmholtz", "float32", batch_size=128, points=2**16, width=128),
+        lambda _: physics.task("helmholtz", batch_size=128, points=2**16, width=128),
         contenders,
         steps=1000,
         rival_steps=4000,
@@ -126,9 +122,9 @@ picture = partial(
 )
 
 CONTESTS = (
-    *on_fixed_points("burgers"),
-    *on_fixed_points("poisson"),
-    equation("poisson-sampled", lambda _: physics.task("poisson", "float32", batch_size=32, points=2**16), PHYSICS),
+    on_fixed_points("burgers"),
+    on_fixed_points("poisson"),
+    equation("poisson-sampled", lambda _: physics.task("poisson", batch_size=32, points=2**16), PHYSICS),
     on_a_wide_network(),
     niche("lora", lora.task, LORA, steps=100, measure="cosine distance"),
     picture("splats", lambda _: splats.task(), SPLATS, steps=300),

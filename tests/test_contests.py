@@ -7,7 +7,6 @@ import math
 import re
 import shutil
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -25,7 +24,7 @@ from benchmarks.harness.training import Setting, Task, Trainer
 from benchmarks.paper import __main__ as paper
 from benchmarks.paper.terms import MLP
 from benchmarks.render import overview, tables
-from tests.helpers import ROOT, normal, python, relative
+from tests.helpers import ROOT, normal, python
 
 SPLIT = {"image": normal(64, 20), "label": np.arange(64, dtype=np.int32) % 3}
 TASK = Task(MLP(3), SPLIT, SPLIT, SPLIT, 16)
@@ -44,7 +43,7 @@ class Formula:
     def state_bytes(self, knobs):
         return 1000
 
-    def outcome(self, setting, checkpoint, tested):
+    def outcome(self, setting, tested):
         return {"loss": self.loss(steps=setting.steps, seed=setting.seed, **setting.knobs)}
 
 
@@ -164,21 +163,6 @@ def test_a_run_is_repeated_only_if_the_updates_have_changed(tmp_path, options, r
         trainer.outcome = lambda *args: {"loss": 1.0}
         Runs(tmp_path / "runs" / "toy.jsonl", {"ours": trainer}).record("ours", Setting({"rate": 0.01}, 5))
     assert len(recorded(tmp_path)) == 1 + repeated
-
-
-def test_an_interrupted_run_goes_on_exactly(tmp_path, monkeypatch):
-    trainer, setting = Trainer(TASK, lambda _: optax.adam(0.01)), Setting({}, 10, 1)
-    expected, batches, checkpoint = trainer.train(setting), Task.batches, tmp_path / "run.checkpoint"
-
-    def interrupted(self, seed, start):
-        yield from (batch for _, batch in zip(range(6), batches(self, seed, start), strict=False))
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(Task, "batches", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        trainer.train(setting, checkpoint, save_every=0)
-    chex.assert_trees_all_equal(*relative(trainer.train(setting, checkpoint), expected))  # Four steps are left.
-    assert not checkpoint.exists()
 
 
 def test_a_real_contest_is_recorded_and_never_run_twice(tmp_path, monkeypatch):

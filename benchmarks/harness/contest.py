@@ -87,7 +87,6 @@ class Contest:
     follows: str | None = None
     shared: Sequence[str] = ()
     wrap: Callable[..., optax.GradientTransformation] = lambda tx, schedule: tx
-    float64: bool = False
     timed: bool = True
     measure: str = "loss"
     stored_as: Literal["itself", "log10", "negative"] = "itself"

@@ -138,10 +138,9 @@ def main(description: str | None, contests: Sequence[Contest], on_request: Seque
     if unknown := set(args.contenders or ()).difference(*(by_name[name].contenders for name in args.only)):
         parser.error(f"none of these contests has a contender '{min(unknown)}'")
     for contest in map(by_name.get, args.only):
-        with jax.enable_x64(contest.float64):
-            task = contest.task(args.data)
-            if args.try_steps:
-                try_steps(contest.trainers(task), contest, args.try_steps)
-            else:
-                Runner(contest, task, args.results).run(not args.no_timing, args.contenders)
+        task = contest.task(args.data)
+        if args.try_steps:
+            try_steps(contest.trainers(task), contest, args.try_steps)
+        else:
+            Runner(contest, task, args.results).run(not args.no_timing, args.contenders)
         jax.clear_caches()

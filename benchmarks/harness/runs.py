@@ -1,6 +1,5 @@
 """The record of finished runs."""
 
-import hashlib
 import json
 import math
 from collections.abc import Mapping, Sequence
@@ -40,8 +39,7 @@ class Runs:
         known = self._records.get(key)
         if known and probe.agree(known["probe"], today) and ("test" in known or not tested):
             return known
-        tag = hashlib.sha256(_key(key, today).encode()).hexdigest()[:12]
-        outcome = self.trainers[name].outcome(setting, self.path.with_suffix(f".{tag}.checkpoint"), tested)
+        outcome = self.trainers[name].outcome(setting, tested)
         self._records[key] = {"optimizer": name, **setting._asdict(), "probe": today, **results.rounded(outcome)}
         with self.path.open("a", encoding="utf-8") as file:
             print(json.dumps(self._records[key], ensure_ascii=False), file=file)

@@ -2,10 +2,8 @@
 
 import dataclasses
 import functools
-import pickle
-import time
+import itertools
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -55,15 +53,13 @@ class Task:
         """The steps in one pass over the training data."""
         return len(next(iter(self.train.values()))) // self.batch_size
 
-    def batches(self, seed: int, start: int = 0) -> Iterator[Split]:
-        """The batches from step `start` on, reshuffled every epoch."""
-        while True:
-            rng = np.random.default_rng([seed, start // self.epoch])
-            order = rng.permutation(len(next(iter(self.train.values()))))
-            for index in range(start % self.epoch, self.epoch):
+    def batches(self, seed: int) -> Iterator[Split]:
+        """Batches without end, reshuffled every epoch."""
+        for epoch in itertools.count():
+            order = np.random.default_rng([seed, epoch]).permutation(len(next(iter(self.train.values()))))
+            for index in range(self.epoch):
                 rows = order[index * self.batch_size : (index + 1) * self.batch_size]
                 yield {name: array[rows] for name, array in self.train.items()}
-                start += 1
 
 
 def no_extras(model: nn.Module, variables: Any, batch: Split, key: jax.Array) -> dict[str, Any]:
@@ -117,35 +113,22 @@ class Trainer:
         _, state = jax.eval_shape(self.start, Setting(knobs, 1))
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
 
-    def steps(self, setting: Setting, carry: Any = None, first: int = 0) -> Iterator[tuple[Any, float]]:
+    def steps(self, setting: Setting) -> Iterator[tuple[Any, float]]:
         """The carry and the batch's loss after each step. The next step deletes that carry."""
-        carry = carry or self.start(setting)
-        for index, batch in zip(range(first, setting.steps), self.task.batches(setting.seed, first), strict=False):
+        carry = self.start(setting)
+        for index, batch in zip(range(setting.steps), self.task.batches(setting.seed), strict=False):
             carry, loss = self.step(carry, batch, index, setting)
             yield carry, float(loss)
 
-    def train(self, setting: Setting, checkpoint: Path | None = None, save_every: float = 120) -> tuple[Any, list]:
-        """The variables at the end, or once the loss is not finite, and the training loss at each step.
-
-        Every `save_every` seconds it writes `checkpoint`, from which an interrupted run goes on.
-        """
-        carry, losses, saved = self.start(setting), [], time.monotonic()
-        if checkpoint and checkpoint.exists():
-            leaves, losses = pickle.loads(checkpoint.read_bytes())
-            carry = jax.tree.unflatten(jax.tree.structure(carry), map(jnp.asarray, leaves))
-        remaining = self.steps(setting, carry, len(losses))
-        for carry, loss in tqdm(remaining, total=setting.steps - len(losses), leave=False, disable=None):
+    def train(self, setting: Setting) -> tuple[Any, list]:
+        """The variables at the end, or once the loss is not finite, and the training loss at each step."""
+        losses = []
+        for carry, loss in tqdm(self.steps(setting), total=setting.steps, leave=False, disable=None):
+            variables, _ = carry
             losses.append(loss)
             if not np.isfinite(loss):
                 break
-            if checkpoint and time.monotonic() - saved >= save_every:
-                partial = checkpoint.with_suffix(".partial")
-                partial.write_bytes(pickle.dumps((jax.device_get(jax.tree.leaves(carry)), losses)))
-                partial.replace(checkpoint)
-                saved = time.monotonic()
-        if checkpoint:
-            checkpoint.unlink(missing_ok=True)
-        return carry[0], losses
+        return variables, losses
 
     def evaluate(self, variables: Any, split: Split) -> dict[str, float]:
         """The model's metrics over a whole split."""
@@ -155,9 +138,9 @@ class Trainer:
         weights = [min(chunk, size - at) for at in starts]
         return {name: float(np.average([part[name] for part in parts], weights=weights)) for name in parts[0]}
 
-    def outcome(self, setting: Setting, checkpoint: Path, tested: bool) -> dict[str, Any]:
+    def outcome(self, setting: Setting, tested: bool) -> dict[str, Any]:
         """A run's final validation loss. If it is `tested`, also its test metrics and its curve of training loss."""
-        variables, losses = self.train(setting, checkpoint)
+        variables, losses = self.train(setting)
         found = {"loss": self.evaluate(variables, self.task.validation)["loss"]}
         if tested:
             found["test"] = self.evaluate(variables, self.task.test) | self.task.score(variables)

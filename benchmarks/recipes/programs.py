@@ -68,7 +68,7 @@ class ProgramTrainer:
     def state_bytes(self, knobs: Knobs) -> None:
         """It is not known."""
 
-    def outcome(self, setting: Setting, checkpoint: Path, tested: bool) -> dict[str, Any]:
+    def outcome(self, setting: Setting, tested: bool) -> dict[str, Any]:
         """The loss of one whole run of the program."""
         return {
             "loss": self.program.loss(run(with_optimizer(self.program.text, self.call, setting.knobs, setting.seed)))

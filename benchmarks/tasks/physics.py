@@ -91,14 +91,13 @@ class Network(nn.Module):
     """Three tanh layers."""
 
     width: int
-    dtype: jnp.dtype
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         """From points `[n, 2]` to values `[n]`."""
         for _ in range(3):
-            x = nn.tanh(nn.Dense(self.width, param_dtype=self.dtype)(x))
-        return nn.Dense(1, param_dtype=self.dtype, name="head")(x)[:, 0]
+            x = nn.tanh(nn.Dense(self.width)(x))
+        return nn.Dense(1, name="head")(x)[:, 0]
 
 
 class Solver(nn.Module):
@@ -110,7 +109,7 @@ class Solver(nn.Module):
     @nn.compact
     def __call__(self, batch: Split, train: bool) -> dict[str, jax.Array]:
         """In training, the mean squared residual. Otherwise, log₁₀ of the relative L2 error."""
-        points, network = batch["point"], Network(self.width, batch["point"].dtype, parent=None)
+        points, network = batch["point"], Network(self.width, parent=None)
         params = self.param("network", lambda key: network.init(key, points)["params"])
 
         def u(points: jax.Array) -> jax.Array:
@@ -121,12 +120,12 @@ class Solver(nn.Module):
         return {"loss": jnp.log10(jnp.linalg.norm(u(points) - batch["solution"]) / jnp.linalg.norm(batch["solution"]))}
 
 
-def task(name: str, dtype: str, batch_size: int = POINTS, points: int = POINTS, width: int = 32) -> Task:
+def task(name: str, batch_size: int = POINTS, points: int = POINTS, width: int = 32) -> Task:
     """Training points are a Sobol sequence. By default every step sees them all, as L-BFGS needs."""
     equation = EQUATIONS[name]
 
     def split(count: int, seed: int) -> Split:
         where = 2 * qmc.Sobol(2, rng=seed).random(count) - 1
-        return {"point": where.astype(dtype), "solution": equation.solution(where).astype(dtype)}
+        return {"point": where.astype(np.float32), "solution": equation.solution(where).astype(np.float32)}
 
     return Task(Solver(equation, width), split(points, 0), split(4096, 1), split(4096, 2), batch_size, chunk=4096)
