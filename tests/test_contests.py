@@ -111,7 +111,7 @@ def test_known_gains_are_found_whoever_climbs(tmp_path, options):
     field = {"rival": faster(1), "fast": faster(3, best_rate=0.04), "slow": faster(0.7), "hopeless": faster(0.01)}
     result = run_formulas(tmp_path, field, lengths=(1 / 8, 1 / 4, 1 / 2, 1, 2, 4), **options)
     rows = tables.of(result)["toy"]
-    assert [row["fewer steps"] for row in rows] == ["1", "3.00 ± 0.00", "0.70 ± 0.00", "not bracketed"]
+    assert [row["steps ÷ rival's"] for row in rows] == ["1", "0.333 ± 0.000", "1.429 ± 0.000", "not bracketed"]
     assert [row["seeds ahead"] for row in rows[1:]] == ["3 of 3", "0 of 3", "0 of 3"]
 
 
@@ -137,11 +137,8 @@ def test_contenders_that_are_not_named_keep_their_results_and_one_seed_has_no_er
     run_formulas(tmp_path, {"rival": faster(1), "kept": faster(3), "changed": faster(1)}, **options)
     field = {"rival": faster(5), "kept": faster(5), "changed": faster(1.5)}
     Runner(Contest("toy", None, field, **options), 2.0, tmp_path).run(only=["changed"])
-    assert [row["fewer steps"] for row in tables.of(results.read(tmp_path / "toy.json"))["toy"]] == [
-        "1",
-        "3.00",
-        "1.50",
-    ]
+    rows = tables.of(results.read(tmp_path / "toy.json"))["toy"]
+    assert [row["steps ÷ rival's"] for row in rows] == ["1", "0.33", "0.67"]
 
 
 def test_a_contest_that_follows_another_needs_its_results(tmp_path):
@@ -171,7 +168,7 @@ def test_a_real_contest_is_recorded_and_never_run_twice(tmp_path, monkeypatch):
     Runner(contest, TASK, tmp_path).run()
     result = results.read(tmp_path / "toy.json")
     adam, sgd = tables.of(result)["toy"]
-    assert (sgd["fewer steps"], sgd["seeds ahead"]) == ("not bracketed", "0 of 3")
+    assert (sgd["steps ÷ Adam's"], sgd["seeds ahead"]) == ("not bracketed", "0 of 3")
     assert adam["ms a step"] > 0
     assert result["entries"]["Adam"]["state bytes"] == 4 * (2 * (21 * 100 + 101 * 3) + 2)
     assert overview.whole_call(result, "SGD") == "optax.sgd(schedule, momentum=0.9)"
@@ -198,6 +195,17 @@ def test_the_overview_divides_the_chosen_optimizers_costs_by_its_rivals(tmp_path
     result["entries"][overview.WIDE] |= {"step seconds": 0.02, "state bytes": 9000, "call": "f({})"}
     (row,) = overview.tables({"lora": result})["headline"]
     assert [row["Steps to the same loss"], row["Time to it"], row["State"]] == ["0.25×", "0.50×", "9×"]
+
+
+@pytest.mark.parametrize(
+    ("rival", "seconds", "ratio"),
+    [("Adam", 0.5, "0.25"), ("Muon", 0.9, "0.25"), ("Muon", 0.6, "0.15"), ("Adam", 1.2, "0.30")],
+    ids=["under Adam's", "within the noise", "clearly cheaper", "dearer"],
+)
+def test_noise_never_makes_a_step_cheaper(tmp_path, rival, seconds, ratio):
+    result = run_formulas(tmp_path, {rival: faster(1), "ours": faster(4)}, lengths=(1 / 2, 1 / 8))
+    result["entries"][rival]["step seconds"], result["entries"]["ours"]["step seconds"] = 1.0, seconds
+    assert tables.of(result)["toy"][1][f"time ÷ {rival}'s"] == ratio
 
 
 # The published results.

@@ -9,7 +9,7 @@ from typing import Any
 import matplotlib.figure
 import numpy as np
 
-from benchmarks.render.tables import Result, losses_of
+from benchmarks.render.tables import Result, losses_of, step_seconds
 
 Figure = Sequence[Mapping[str, Any]]
 """Panels. Each has "lines", from a label to its x and y, and Matplotlib's `Axes.set` arguments under "axes".
@@ -29,7 +29,7 @@ def _against_length(result: Result) -> Figure:
         lines = {x: [np.multiply(list(own), costs[x]), np.mean(list(own.values()), 1)] for x, own in ladders.items()}
         return {"lines": lines, "level": target, "axes": {"xlabel": unit, "ylabel": "final validation loss"}}
 
-    seconds = {name: entry.get("step seconds", math.nan) for name, entry in result["entries"].items()}
+    seconds = {name: step_seconds(result, name) or math.nan for name in ladders}
     return [panel("steps in the run", dict.fromkeys(ladders, 1)), panel("seconds in the run", seconds)]
 
 

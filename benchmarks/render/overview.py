@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from benchmarks.render import figures as all_figures
-from benchmarks.render.tables import Result, Table, fewer_steps
+from benchmarks.render.tables import Result, Table, step_seconds, steps_ratio
 
 
 class Advice(NamedTuple):
@@ -54,16 +54,15 @@ def whole_call(result: Result, name: str) -> str:
 
 def _row(advice: Advice, result: Result) -> dict[str, str]:
     chosen, rival = (result["entries"][name] for name in (advice.chosen, advice.rival))
-    steps = fewer_steps(result, advice.rival)[0] / fewer_steps(result, advice.chosen)[0]
+    steps = steps_ratio(result, advice.chosen)[0] / steps_ratio(result, advice.rival)[0]
+    seconds, rivals_seconds = (step_seconds(result, name) for name in (advice.chosen, advice.rival))
     return {
         "For": advice.job,
         "Use": f"`{whole_call(result, advice.chosen)}`",
         "Peak rate": f"{chosen['knobs']['rate']:g}",
         "Against tuned": advice.rival,
         "Steps to the same loss": f"{steps:.2f}×",
-        "Time to it": f"{steps * chosen['step seconds'] / rival['step seconds']:.2f}×"
-        if "step seconds" in rival
-        else "",
+        "Time to it": f"{steps * seconds / rivals_seconds:.2f}×" if seconds else "",
         "State": f"{chosen['state bytes'] / rival['state bytes']:.2g}×",
     }
 

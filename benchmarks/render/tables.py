@@ -12,6 +12,9 @@ from benchmarks.harness import ladder
 Table = Sequence[Mapping[str, Any]]
 Result = Mapping[str, Any]
 
+NOISE = 0.15
+"""Times that differ by less than this share cannot be told apart on a shared machine."""
+
 
 def number(value: float, digits: int = 3) -> str:
     """To so many digits, but with every digit before the point."""
@@ -58,43 +61,59 @@ def losses_of(entry: Result) -> ladder.Ladder:
     return dict(sorted(found.items()))
 
 
-def fewer_steps(result: Result, name: str) -> tuple[float, float] | None:
-    """The rival's steps over a contender's, at an equal loss, and that ratio's relative standard error."""
+def steps_ratio(result: Result, name: str) -> tuple[float, float] | None:
+    """A contender's steps over the rival's, at an equal loss, and that ratio's relative standard error."""
     (rival, first), *_ = result["entries"].items()
     own, rivals, steps = losses_of(result["entries"][name]), losses_of(first), result["contest"]["rival_steps"]
     if name == rival:
         return 1.0, 0.0
     if len(own) > 1:
         found = ladder.crossing(own, rivals[steps])
-        return found and (steps / found[0], found[1])
+        return found and (found[0] / steps, found[1])
     found = ladder.crossing(rivals, own[steps])
-    return found and (found[0] / steps, found[1])
+    return found and (steps / found[0], found[1])
+
+
+def step_seconds(result: Result, name: str) -> float | None:
+    """The time of a contender's step, without any saving that only noise explains. None if it was not timed.
+
+    No step counts as cheaper than Adam's, nor as cheaper than the rival's by less than `NOISE`.
+    """
+    times = {own: entry.get("step seconds") for own, entry in result["entries"].items()}
+    if times[name] is None:
+        return None
+    rivals, adams = next(iter(times.values())), times.get("Adam") or times.get("AdamW") or 0.0
+    seconds = max(times[name], adams)
+    return rivals if (1 - NOISE) * rivals < seconds < rivals else seconds
 
 
 def _against_the_rival(result: Result, name: str) -> dict[str, Any]:
-    entry, rival = result["entries"][name], next(iter(result["entries"].values()))
-    if entry is rival:
-        return {"seeds ahead": "", "fewer steps": "1", "less time": "1" if "step seconds" in entry else None}
-    own, rivals = (losses_of(side)[result["contest"]["steps"]] for side in (entry, rival))
-    cells = {"seeds ahead": f"{np.sum(np.less(own, rivals))} of {len(own)}", "fewer steps": "not bracketed"}
-    if found := fewer_steps(result, name):
-        cells["fewer steps"] = f"{found[0]:.2f}" + f" ± {found[0] * found[1]:.2f}" * (len(own) > 1)
-        if "step seconds" in entry:
-            cells["less time"] = f"{found[0] * rival['step seconds'] / entry['step seconds']:.2f}"
+    """A contender's costs over the rival's, so that less is better."""
+    rival = next(iter(result["entries"]))
+    steps, time, seconds = f"steps ÷ {rival}'s", f"time ÷ {rival}'s", step_seconds(result, name)
+    if name == rival:
+        return {"seeds ahead": "", steps: "1", time: "1" if seconds else None}
+    own, rivals = (losses_of(result["entries"][side])[result["contest"]["steps"]] for side in (name, rival))
+    cells = {"seeds ahead": f"{np.sum(np.less(own, rivals))} of {len(own)}", steps: "not bracketed"}
+    if found := steps_ratio(result, name):
+        ratio, error = found[0], found[0] * found[1]
+        decimals = 3 if error < 0.005 else 2
+        cells[steps] = f"{ratio:.{decimals}f}" + f" ± {error:.{decimals}f}" * (len(own) > 1)
+        if seconds:
+            cells[time] = f"{ratio * seconds / step_seconds(result, rival):.2f}"
     return cells
 
 
-def _to_the_goal(result: Result, entry: Result) -> dict[str, Any]:
+def _to_the_goal(result: Result, name: str) -> dict[str, Any]:
     """The steps and the seconds of a run that ends at the contest's goal."""
-    about, own = result["contest"], losses_of(entry)
+    about, own = result["contest"], losses_of(result["entries"][name])
     level = f"{10 ** about['goal'] if about['stored_as'] == 'log10' else about['goal']:g}"
     found = ladder.crossing(own, [about["goal"]] * len(own[about["steps"]]))
     if not found:
         is_met = np.mean(own[min(own)]) <= about["goal"]
         return {f"steps to {level}": f"under {min(own):,}" if is_met else f"over {max(own):,}"}
-    steps, error = found
-    seconds = steps * entry["step seconds"] if "step seconds" in entry else None
-    return {f"steps to {level}": f"{steps:,.0f} ± {steps * error:,.0f}", f"seconds to {level}": seconds}
+    (steps, error), each = found, step_seconds(result, name)
+    return {f"steps to {level}": f"{steps:,.0f} ± {steps * error:,.0f}", f"seconds to {level}": each and steps * each}
 
 
 def _gain_kept(result: Result, entry: Result) -> str:
@@ -105,9 +124,8 @@ def _gain_kept(result: Result, entry: Result) -> str:
     return f"{1 - lost.mean() / gain:.0%} ± {lost.std(ddof=1) / len(lost) ** 0.5 / abs(gain):.0%}"
 
 
-def _setting(entry: Result) -> dict[str, Any]:
-    knobs = ", ".join(f"{name.replace('_', ' ')} {value:g}" for name, value in entry["knobs"].items())
-    return {"setting": knobs} if entry["tuning runs"] else {}
+def _setting(entry: Result) -> str:
+    return ", ".join(f"{name}={value:g}" for name, value in entry["knobs"].items())
 
 
 def _outcome(result: Result, name: str, matched: bool) -> dict[str, Any]:
@@ -120,19 +138,17 @@ def _outcome(result: Result, name: str, matched: bool) -> dict[str, Any]:
     if entry["follows"] and not entry["tuning runs"]:
         row["gain kept"] = _gain_kept(result, entry)
     if matched:
-        row |= _against_the_rival(result, name) if about.get("goal") is None else _to_the_goal(result, entry)
-    milliseconds = 1e3 * entry["step seconds"] if "step seconds" in entry else None
-    return row | {"ms a step": milliseconds, "state, kB": entry["state bytes"] and round(entry["state bytes"] / 1e3)}
+        row |= _against_the_rival(result, name) if about.get("goal") is None else _to_the_goal(result, name)
+    seconds, state = step_seconds(result, name), entry["state bytes"]
+    return row | {"ms a step": seconds and 1e3 * seconds, "state, kB": state and round(state / 1e3)}
 
 
 def of(result: Result) -> dict[str, Table]:
-    """A result file's tables, by name. A contest that matches losses has its settings in a second table."""
+    """A result file's tables, by name. A contest's settings are in a second table, which the manual leaves out."""
     if "contest" not in result:
         return dict(result["tables"])
     title, entries = result["contest"]["name"], result["entries"]
     matched = any(len(entry["losses"]) > 1 for entry in entries.values())
     outcomes = [{"optimizer": name} | _outcome(result, name, matched) for name in entries]
-    settings = [{"optimizer": name} | _setting(entry) for name, entry in entries.items()]
-    if matched:
-        return {title: outcomes, f"{title}-settings": [row for row in settings if "setting" in row]}
-    return {title: [setting | outcome for setting, outcome in zip(settings, outcomes, strict=True)]}
+    settings = [{"optimizer": name, "setting": _setting(entry)} for name, entry in entries.items()]
+    return {title: outcomes, f"{title}-settings": settings}

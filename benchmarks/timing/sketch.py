@@ -47,7 +47,7 @@ def compare(width: int) -> dict[str, Any]:
     repeated = clock.updater(ours, params, jax.tree.map(jnp.copy, state))
     times = clock.race({**calls, "ours": updater(ours, state), "repeated": repeated}, seconds=0.4)
     cost = {"d": width, "ms": 1e3 * times["ours"], "ns a weight": 1e9 * times["ours"] / width}
-    beside = clock.ratios(times, *(f"{name} ÷ ours" for name in calls))
+    beside = clock.ratios(times, *(f"ours ÷ {name}" for name in calls))
     return cost | beside | {"ms, one gradient repeated": 1e3 * times["repeated"]}
 
 
