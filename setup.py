@@ -2,9 +2,11 @@
 
 import importlib.metadata
 import runpy
+import shutil
 import site
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 from setuptools import Distribution, setup
 from setuptools.command.bdist_wheel import bdist_wheel
@@ -26,14 +28,22 @@ class BuildNative(build_ext):
     """Builds each library that it can. The package works without them."""
 
     def run(self) -> None:
-        """Builds in the source tree for an editable install, and else into the wheel."""
-        toolchain = runpy.run_path(str(NATIVE / "toolchain.py"))
-        folder = NATIVE if self.inplace or self.editable_mode else self.build_lib / NATIVE
-        for platform in toolchain["PLATFORMS"]:
+        """Builds in the source tree, where the next install finds the libraries. A wheel gets copies."""
+        toolchain = SimpleNamespace(**runpy.run_path(str(NATIVE / "toolchain.py")))
+        for platform in reversed(toolchain.PLATFORMS):  # CUDA first, so that a mistyped architecture shows at once.
+            library = toolchain.library_path(platform, NATIVE)
+            packaged = self.build_lib / library
+            packaged.unlink(missing_ok=True)
             try:
-                toolchain["build"](platform, folder)
-            except toolchain["BuildError"] as error:
+                if not toolchain.holds(library, toolchain.request_stamp(platform), toolchain.tools_stamp(platform)):
+                    print(f"Compiling the native {platform} solver", flush=True)
+                    toolchain.build(platform, NATIVE)
+            except toolchain.BuildError as error:
                 print(f"Skipping the native {platform} solver. {error}", file=sys.stderr)
+                continue
+            if not (self.inplace or self.editable_mode):
+                packaged.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(library, packaged)
 
 
 class AnyPythonWheel(bdist_wheel):

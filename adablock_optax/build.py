@@ -1,6 +1,7 @@
 """`python -m adablock_optax.build`: compiles the native solvers in place, for the installed jaxlib."""
 
 import argparse
+import filecmp
 import importlib.metadata
 import multiprocessing
 import os
@@ -58,27 +59,48 @@ def _destinations() -> list[Path]:
     return list(dict.fromkeys([toolchain.HERE, *alike]))
 
 
-def install(platform: str, flags: tuple[str, ...] = (), architectures: tuple[int, ...] | None = None) -> None:
-    """Builds a library, and puts it in place only once it has loaded. A process that has the old one keeps that."""
+def _share(platform: str, path: Path) -> None:
+    """Copies a library to wherever it is missing or different. A process that has the old one keeps that."""
+    for destination in _destinations():
+        target = toolchain.library_path(platform, destination)
+        if target.exists() and filecmp.cmp(path, target, shallow=False):
+            print(f"Kept {target}, which is up to date")
+            continue
+        with tempfile.TemporaryDirectory(dir=destination) as beside:
+            Path(shutil.copy(path, beside)).replace(target)
+        print(f"Built {target}")
+
+
+def install(
+    platform: str, flags: tuple[str, ...] = (), architectures: tuple[int, ...] | None = None, force: bool = False
+) -> None:
+    """Keeps a library that is as requested and works. Else builds one, and puts it in place only once it has loaded.
+
+    So the library that pip built is kept, although pip may have used another nvcc and an older jaxlib's headers.
+    """
+    stamp = toolchain.request_stamp(platform, flags, architectures)
+    present = toolchain.library_path(platform, toolchain.HERE)
+    if not force and toolchain.holds(present, stamp) and _fault_in_new_process(platform, present) is None:
+        _share(platform, present)
+        return
+    print(f"Compiling the {platform} solver with {' '.join(toolchain.compiler(platform))}", flush=True)
     with tempfile.TemporaryDirectory(dir=toolchain.HERE) as folder:
         print(toolchain.build(platform, Path(folder), flags, architectures), end="")
         built = toolchain.library_path(platform, Path(folder))
         if fault := _fault_in_new_process(platform, built):
             raise toolchain.BuildError(f"The new {platform} library {fault}. {_advice(platform, fault)}")
-        for destination in _destinations():
-            with tempfile.TemporaryDirectory(dir=destination) as beside:
-                Path(shutil.copy(built, beside)).replace(toolchain.library_path(platform, destination))
-            print(f"Built {toolchain.library_path(platform, destination)}")
+        _share(platform, built)
 
 
 def main() -> None:
-    """Builds the CPU library, and the CUDA one if nvcc is found."""
+    """Builds the CPU library, and the CUDA one if nvcc is found. One that is up to date is only checked."""
     parser = argparse.ArgumentParser(prog="python -m adablock_optax.build", description=main.__doc__)
     parser.add_argument("--platform", choices=toolchain.PLATFORMS, help="build only this library")
     parser.add_argument("--registers", action="store_true", help="print each CUDA kernel's registers and spills")
     parser.add_argument(
-        "--architectures", type=int, nargs="+", metavar="SM", help="build for these GPUs only, such as 90 for an H100"
+        "--architectures", type=int, nargs="+", metavar="SM", help="in place of this machine's GPUs: 90 is an H100"
     )
+    parser.add_argument("--force", action="store_true", help="build even if nothing has changed")
     args = parser.parse_args()
     wanted = [args.platform] if args.platform else toolchain.PLATFORMS
     for platform in wanted:
@@ -90,9 +112,8 @@ def main() -> None:
             continue
         flags = ("-Xptxas=-v",) if args.registers and platform == "cuda" else ()
         try:
-            print(f"Compiling the {platform} solver with {' '.join(toolchain.compiler(platform))}", flush=True)
-            install(platform, flags, args.architectures and tuple(args.architectures))
-        except (toolchain.BuildError, OSError) as error:
+            install(platform, flags, args.architectures and tuple(args.architectures), args.force or bool(flags))
+        except (toolchain.BuildError, OSError, ValueError) as error:
             parser.exit(1, f"{error}\n")
     if "cuda" in wanted and (fault := jax_plugins.fault()):
         parser.exit(1, f"{fault}\n")

@@ -269,16 +269,6 @@ def test_with_no_gpu_to_check_on_only_native_lowers_to_the_kernel(compiled, monk
         assert ("compiled_cuda" in text, "syevd" in text) == (name == "native", name == "auto")
 
 
-@needs_nvcc
-def test_each_architecture_is_compiled_from_its_own_ptx(monkeypatch):
-    flags = toolchain.cuda_targets()
-    assert len(flags) >= 3
-    assert all(re.fullmatch(r"-gencode=arch=compute_(\d+),code=(sm_\1|\[sm_\1,compute_\1\])", flag) for flag in flags)
-    for known, last in (("compute_75 compute_80 compute_90", "sm_90"), ("compute_90 compute_120", "sm_120")):
-        monkeypatch.setenv("NVCC", f"echo {known}")
-        assert last in toolchain.cuda_targets()[-1]
-
-
 def test_xla_is_told_that_a_cuda_graph_may_hold_the_call(emulated, tmp_path):
     source = tmp_path / "traits.cc"
     source.write_text("""

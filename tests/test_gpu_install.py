@@ -1,18 +1,20 @@
-"""The `cuda` extra, the choice of nvcc, and the build command's care of an install. Compilers are stand-ins."""
+"""The `cuda` extra, the choice of nvcc and of architectures, and when to build. Compilers are stand-ins."""
 
-import os
 import runpy
 import shutil
 import subprocess
 import sys
+import zipfile
 
 import pytest
 
 from adablock_optax import build
 from adablock_optax._src.solvers.native import jax_plugins, toolchain
-from tests.helpers import ROOT
+from tests.helpers import ROOT, python
+from tests.test_install import copy_of_the_source
 
 PTXAS_ERROR = "ptxas fatal : Unsupported .version 9.5"
+WITHIN = toolchain.HERE.relative_to(ROOT.resolve())
 
 
 def add_package(site, name, version, *files):
@@ -22,10 +24,21 @@ def add_package(site, name, version, *files):
     (record / "RECORD").write_text("".join(f"{file},,\n" for file in files))
 
 
-def add_nvcc(path, release=13, error=None):
+def add_nvcc(path, release=13, error=None, known=(70, 75, 80, 86, 89, 90, 100, 103, 120)):
+    """Its output is its arguments and the stamps. It adds a line to `builds`, beside itself, for each library."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    compiling = f"echo 'In file included from here'; echo '{error}'; exit 1" if error else "exit 0"
-    path.write_text(f'#!/bin/sh\ncase "$*" in *--version) echo "release {release}.0";; *) {compiling};; esac\n')
+    working = f"""for word; do
+            case $word in *stamps.cc) read stamps < "$word"; echo >> {path.parent}/builds;; esac
+        done
+        echo "$* $stamps" > "$word" """
+    failing = f"echo 'In file included from here'; echo '{error}'; exit 1"
+    path.write_text(f"""#!/bin/sh
+        case "$*" in
+            *--version) echo "release {release}.0";;
+            *--list-gpu-arch) echo {" ".join(f"compute_{number}" for number in known)};;
+            *) {failing if error else working};;
+        esac
+    """)
     path.chmod(0o755)
     return str(path)
 
@@ -34,7 +47,8 @@ def add_nvcc(path, release=13, error=None):
 def site(tmp_path, monkeypatch):
     """The only folder of packages, on a machine with no driver and with only `bin` on the PATH."""
     monkeypatch.setattr(sys, "path", [str(tmp_path / "site")])
-    monkeypatch.setattr(toolchain, "_driver_cuda", lambda: None)
+    monkeypatch.setattr(toolchain, "_ask_driver", lambda *question: None)
+    monkeypatch.delenv(toolchain.ARCHITECTURES_VARIABLE, raising=False)
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
     monkeypatch.delenv("NVCC", raising=False)
     return tmp_path / "site"
@@ -68,14 +82,60 @@ def test_an_nvcc_newer_than_the_driver_is_passed_over(site, tmp_path, monkeypatc
     assert toolchain.compiler("cuda") == [found[chosen]]
 
 
-def test_the_drivers_version_is_read_from_its_library(tmp_path):
+@pytest.mark.parametrize(("count", "answers"), [(3, "12 [75, 120]"), (0, "12 []")])
+def test_the_drivers_version_and_the_cards_are_read_from_its_library(tmp_path, count, answers):
     source = tmp_path / "driver.cc"
-    source.write_text('extern "C" int cuDriverGetVersion(int* version) { *version = 12080; return 0; }')
-    command = [*toolchain.compiler("cpu"), "-shared", "-fPIC", source, "-o", tmp_path / "libcuda.so.1"]
-    subprocess.run(command, check=True)
-    code = f"import runpy; print(runpy.run_path({toolchain.__file__!r})['_driver_cuda']())"
-    printed = subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"LD_LIBRARY_PATH": str(tmp_path)})
-    assert int(printed) == 12
+    source.write_text("""
+        static int error = 3, cards[][2] = {{7, 5}, {12, 0}, {7, 5}};
+        extern "C" {
+        int cuInit(unsigned) { return error = COUNT ? 0 : 100; }
+        int cuDriverGetVersion(int* version) { *version = 12080; return 0; }
+        int cuDeviceGetCount(int* count) { *count = 3; return error; }
+        int cuDeviceGet(int* device, int index) { *device = 10 + index; return error; }
+        int cuDeviceGetAttribute(int* x, int which, int device) { *x = cards[device - 10][which - 75]; return error; }
+        }
+    """)
+    command = [*toolchain.compiler("cpu"), f"-DCOUNT={count}", "-shared", "-fPIC", source]
+    subprocess.run([*command, "-o", tmp_path / "libcuda.so.1"], check=True)
+    code = "import runpy, sys; x = runpy.run_path(sys.argv[1]); print(x['_driver_cuda'](), sorted(x['_cards']()))"
+    assert python("-c", code, toolchain.__file__, LD_LIBRARY_PATH=str(tmp_path)).strip() == answers
+
+
+@pytest.mark.parametrize(
+    ("cards", "named", "codes"),
+    [
+        ([], "", "compute_75"),
+        ([90], "", "sm_90 compute_90"),
+        ([89, 75], "", "sm_75 sm_89 compute_89"),
+        ([120], "", "sm_120 compute_120"),
+        ([130], "", "compute_120"),  # Newer than nvcc.
+        ([70], "", "compute_75"),  # Too old for our kernels.
+        ([75], "80 90", "sm_80 sm_90 compute_90"),
+        ([75], "all", "sm_75 sm_80 sm_90 sm_100 sm_120 compute_90"),
+    ],
+)
+def test_only_the_architectures_that_are_needed_are_built(site, tmp_path, monkeypatch, cards, named, codes):
+    add_nvcc(tmp_path / "bin" / "nvcc")
+    monkeypatch.setattr(toolchain, "_cards", lambda: set(cards))
+    monkeypatch.setenv(toolchain.ARCHITECTURES_VARIABLE, named)
+    expected = [f"-gencode=arch=compute_{code.split('_')[1]},code={code}" for code in codes.split()]
+    assert toolchain.cuda_targets() == expected
+
+
+def test_a_release_has_only_the_architectures_that_its_nvcc_knows(site, tmp_path, monkeypatch):
+    add_nvcc(tmp_path / "bin" / "nvcc", known=(75, 80, 90))
+    monkeypatch.setenv(toolchain.ARCHITECTURES_VARIABLE, "all")
+    assert [flag.split("=")[-1] for flag in toolchain.cuda_targets()] == ["sm_75", "sm_80", "sm_90", "compute_90"]
+
+
+@pytest.mark.parametrize(("named", "message"), [("sm_90", 'numbers such as "80 90"'), ("9", "no architecture 9 ")])
+def test_a_mistyped_architecture_is_refused(site, tmp_path, monkeypatch, capsys, named, message):
+    add_nvcc(tmp_path / "bin" / "nvcc")
+    monkeypatch.setenv(toolchain.ARCHITECTURES_VARIABLE, named)
+    monkeypatch.setattr(sys, "argv", ["build", "--platform", "cuda"])
+    with pytest.raises(SystemExit, match="1"):
+        build.main()
+    assert message in capsys.readouterr().err
 
 
 def test_if_no_nvcc_works_the_command_says_why_for_each(site, tmp_path, monkeypatch, capsys):
@@ -107,10 +167,9 @@ def test_a_named_nvcc_is_never_replaced(site, tmp_path, monkeypatch):
         ({12: "0.11.1"}, None),
         ({13: "0.11.1.dev20260101+abc"}, None),
         ({12: "0.7.2"}, 'pip install "jax[cuda12]==0.11.1"'),
-        ({12: "0.11.1", 13: "0.11.1"}, "pip uninstall jax-cuda13-plugin jax-cuda13-pjrt"),
     ],
 )
-def test_the_command_fails_if_jax_has_a_stale_or_a_second_plugin(site, monkeypatch, capsys, plugins, remedy):
+def test_the_command_fails_if_jax_has_a_stale_plugin(site, monkeypatch, capsys, plugins, remedy):
     add_package(site, "jaxlib", "0.11.1")
     for cuda, version in plugins.items():
         add_package(site, f"jax-cuda{cuda}-plugin", version)
@@ -124,27 +183,68 @@ def test_the_command_fails_if_jax_has_a_stale_or_a_second_plugin(site, monkeypat
     assert remedy in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("same_sources", [True, False])
-def test_a_build_in_a_clone_reaches_the_installed_package(site, tmp_path, monkeypatch, same_sources):
-    within = toolchain.HERE.relative_to(ROOT.resolve())
-    clone, installed = tmp_path / "clone" / within, site / within
-    clone.mkdir(parents=True)
-    add_package(site, "adablock-optax", "0.1.0")
-    shutil.copytree(toolchain.SOURCES, installed / "csrc")
-    if not same_sources:
-        (installed / "csrc" / "older.h").touch()
-
-    def compile_library(platform, folder, *arguments):
-        toolchain.library_path(platform, folder).write_text("new")
-        return ""
-
+@pytest.fixture
+def clone(site, tmp_path, monkeypatch):
+    """The folder for the libraries in a clone, on a machine whose nvcc builds ones that pass their check."""
+    folder = tmp_path / "clone" / WITHIN
+    folder.mkdir(parents=True)
+    add_nvcc(tmp_path / "bin" / "nvcc")
     monkeypatch.setattr(build, "__file__", str(tmp_path / "clone" / "adablock_optax" / "build.py"))
     monkeypatch.setattr(build, "_fault_in_new_process", lambda *arguments: None)
-    monkeypatch.setattr(toolchain, "HERE", clone)
-    monkeypatch.setattr(toolchain, "build", compile_library)
+    monkeypatch.setattr(toolchain, "HERE", folder)
+    return folder
+
+
+@pytest.mark.parametrize("same_sources", [True, False])
+def test_a_build_in_a_clone_reaches_the_installed_package(site, clone, same_sources):
+    add_package(site, "adablock-optax", "0.1.0")
+    shutil.copytree(toolchain.SOURCES, site / WITHIN / "csrc")
+    if not same_sources:
+        (site / WITHIN / "csrc" / "older.h").touch()
     build.install("cuda")
-    assert toolchain.library_path("cuda", clone).read_text() == "new"
-    assert toolchain.library_path("cuda", installed).exists() == same_sources
+    assert "handler.cu" in toolchain.library_path("cuda", clone).read_text()
+    assert toolchain.library_path("cuda", site / WITHIN).exists() == same_sources
+
+
+@pytest.mark.parametrize("change", [None, "found nvcc", "named nvcc", "sources", "card", "fault", "force"])
+def test_the_command_builds_again_only_if_the_library_will_not_do(clone, tmp_path, monkeypatch, change):
+    build.install("cuda")
+    if change == "found nvcc":
+        add_nvcc(tmp_path / "bin" / "nvcc", release=12)
+    elif change == "named nvcc":
+        monkeypatch.setenv("NVCC", "nvcc -w")
+    elif change == "sources":
+        monkeypatch.setattr(toolchain, "handler_symbol", lambda: "later")
+    elif change == "card":
+        monkeypatch.setattr(toolchain, "_cards", lambda: {90})
+    elif change == "fault":
+        monkeypatch.setattr(build, "_fault_in_new_process", lambda _, path: "is bad" if path.parent == clone else None)
+    build.install("cuda", force=change == "force")
+    assert (tmp_path / "bin" / "builds").read_text().count("\n") == (1 if change in (None, "found nvcc") else 2)
+
+
+@pytest.mark.toolchain
+def test_pip_builds_again_only_if_the_sources_or_the_tools_have_changed(tmp_path):
+    source, nvcc = copy_of_the_source(tmp_path), tmp_path / "bin" / "nvcc"
+
+    def builds_after(hook="build_wheel", **env):
+        code = f"from setuptools import build_meta; build_meta.{hook}('dist')"
+        python("-c", code, cwd=source, **{"PYTHONPATH": "", "CXX": "absent", "NVCC": str(nvcc)} | env)
+        return (tmp_path / "bin" / "builds").read_text().count("\n")
+
+    def packaged():
+        (wheel,) = (source / "dist").glob("*.whl")
+        return f"{WITHIN}/libadablock-cuda.so" in zipfile.ZipFile(wheel).namelist()
+
+    add_nvcc(nvcc)
+    assert (builds_after("build_editable"), packaged()) == (1, False)
+    shutil.rmtree(source / "dist")
+    assert (builds_after(), packaged()) == (1, True)
+    add_nvcc(nvcc, release=12)
+    assert builds_after() == 2
+    (source / WITHIN / "csrc" / "later.h").touch()
+    assert builds_after() == 3
+    assert (builds_after(NVCC="none"), packaged()) == (3, False)
 
 
 @pytest.mark.parametrize(("present", "extra"), [(None, "cuda13"), (12, "cuda12"), (13, "cuda13")])

@@ -1,4 +1,4 @@
-"""Wheels, with and without a compiler, and the demo outside the checkout."""
+"""Wheels, with and without a compiler, the demo outside the checkout, and which of the slow tests CI repeats."""
 
 import runpy
 import shlex
@@ -10,6 +10,8 @@ import pytest
 from adablock_optax._src.solvers.native import toolchain
 from tests.helpers import ROOT, python
 
+QUICK_COMPILER = shlex.join([*toolchain.compiler("cpu"), "-Dalways_inline=unused", "-fno-inline"])
+"""It builds without the forced inlining, which is most of the compiler's time."""
 STEP = """
 import jax.numpy as jnp, adablock_optax as ab
 print(ab.__file__, ab.solver_in_use())
@@ -22,12 +24,17 @@ for solver in ("auto", "auto", "native"):
 """
 
 
-def installed(folder, **compilers):
-    """Builds a source archive and a wheel from that, and unpacks the wheel."""
+def copy_of_the_source(folder):
     source = folder / "source"
     shutil.copytree(ROOT / "adablock_optax", source / "adablock_optax", ignore=shutil.ignore_patterns("*.so"))
     for name in ("setup.py", "setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
+    return source
+
+
+def installed(folder, **compilers):
+    """Builds a source archive and a wheel from that, and unpacks the wheel."""
+    source = copy_of_the_source(folder)
     python(
         "-m",
         "build",
@@ -45,9 +52,7 @@ def installed(folder, **compilers):
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    """Built without the forced inlining, which is most of the compiler's time."""
-    compiler = shlex.join([*toolchain.compiler("cpu"), "-Dalways_inline=unused", "-fno-inline"])
-    return installed(tmp_path_factory.mktemp("wheel"), CXX=compiler)
+    return installed(tmp_path_factory.mktemp("wheel"), CXX=QUICK_COMPILER)
 
 
 @pytest.mark.exhaustive
@@ -71,6 +76,13 @@ def test_with_no_compiler_auto_warns_once_and_native_says_how_to_build(tmp_path)
     assert "python -m adablock_optax.build" in output.split("raised")[1].splitlines()[0]
 
 
+@pytest.mark.exhaustive
+@pytest.mark.toolchain
+def test_the_build_command_keeps_what_pip_built(site, tmp_path):
+    arguments = "-m", "adablock_optax.build", "--platform", "cpu"
+    assert python(*arguments, cwd=tmp_path, PYTHONPATH=str(site), CXX=QUICK_COMPILER).startswith(f"Kept {site}")
+
+
 @pytest.mark.parametrize(
     ("source", "message"),
     [
@@ -83,7 +95,8 @@ def test_with_no_compiler_auto_warns_once_and_native_says_how_to_build(tmp_path)
 @pytest.mark.toolchain
 def test_the_build_command_keeps_the_old_library_if_the_new_one_does_not_load(site, tmp_path, source, message):
     (tmp_path / "wrong.cc").write_text(source)
-    (tmp_path / "compiler.sh").write_text('for output; do :; done; c++ -shared -fPIC wrong.cc -o "$output"')
+    script = 'for last; do :; done; case $last in *.so) c++ -shared -fPIC wrong.cc -o "$last";; esac'
+    (tmp_path / "compiler.sh").write_text(script)
     library = site / "adablock_optax" / "_src" / "solvers" / "native" / "libadablock-cpu.so"
     before = library.read_bytes()
     with pytest.raises(AssertionError, match=message) as failure:

@@ -74,7 +74,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         built, repaired, environment = (Path(temporary, name) for name in ("built", "repaired", "environment"))
         nvcc = shlex.join(toolchain.compiler("cuda"))  # The isolated build cannot see the `cuda` extra by itself.
-        run(sys.executable, "-m", "build", "--outdir", built, ROOT, env=os.environ | {"NVCC": nvcc})
+        settings = {"NVCC": nvcc, toolchain.ARCHITECTURES_VARIABLE: "all"}
+        run(sys.executable, "-m", "build", "--outdir", built, ROOT, env=os.environ | settings)
         (sdist,), (plain_wheel,) = built.glob("*.tar.gz"), built.glob("*.whl")
         check_libraries(plain_wheel)
 

@@ -14,17 +14,10 @@ def _release(package: str) -> str | None:
 
 
 def fault() -> str | None:
-    """What is wrong with the installed plugins and how to mend it, if anything is."""
-    plugins = {cuda: release for cuda in CUDA_VERSIONS if (release := _release(f"jax-cuda{cuda}-plugin"))}
+    """What to do if jaxlib was upgraded and its plugin was not."""
     jaxlib = _release("jaxlib")
-    if len(plugins) > 1:
-        return (
-            "JAX has plugins for both CUDA 12 and CUDA 13, and needs exactly one. To keep that for CUDA 12, run "
-            f'`pip uninstall jax-cuda13-plugin jax-cuda13-pjrt && pip install "jax[cuda12]=={jaxlib}"`. '
-            "docs/installing.md says how to restore the NVIDIA libraries that the two share."
-        )
-    for cuda, release in plugins.items():
-        if release != jaxlib:
+    for cuda in CUDA_VERSIONS:
+        if (release := _release(f"jax-cuda{cuda}-plugin")) not in (None, jaxlib):
             return (
                 f"JAX's CUDA {cuda} plugin is at {release} and jaxlib is at {jaxlib}, so JAX cannot use it. "
                 f'Run `pip install "jax[cuda{cuda}]=={jaxlib}"`.'

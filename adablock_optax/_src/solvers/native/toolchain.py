@@ -28,9 +28,12 @@ NVCC_FLAGS = (
     "-Xcompiler=-fPIC,-fvisibility=hidden",
 )
 ARCHITECTURES = (75, 80, 90, 100, 120)
-"""Turing, Ampere (whose code Ada runs too), Hopper, and Blackwell's data-centre and desktop cards."""
+"""A release's: Turing, Ampere (whose code Ada runs too), Hopper, and Blackwell's data-centre and desktop cards."""
+ARCHITECTURES_VARIABLE = "ADABLOCK_ARCHITECTURES"
 NEWEST_PTX = 90
-"""Every later card can compile this one's PTX, also those that are numbered between Blackwell's two."""
+"""Of several architectures, the last whose PTX is kept. It serves the cards numbered between Blackwell's two."""
+CAPABILITY_ATTRIBUTES = (75, 76)
+"""What the driver calls the major and the minor part of a card's compute capability."""
 TRIVIAL_KERNEL = "__global__ void fill(float* x) { *x = 1; }\nvoid launch(float* x) { fill<<<1, 1>>>(x); }\n"
 
 
@@ -43,11 +46,14 @@ def library_path(platform: str, folder: Path = HERE) -> Path:
     return folder / f"libadablock-{platform}.so"
 
 
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:12]
+
+
 def source_digest(folder: Path) -> str:
     """A short hash of the Python, C++ and CUDA files in a folder."""
     files = sorted(path for path in folder.rglob("*") if path.suffix in (".py", ".h", ".cc", ".cu"))
-    contents = [(path.relative_to(folder).as_posix(), path.read_text("utf-8")) for path in files]
-    return hashlib.sha256(repr(contents).encode()).hexdigest()[:12]
+    return _digest([(path.relative_to(folder).as_posix(), path.read_text("utf-8")) for path in files])
 
 
 @functools.cache
@@ -72,14 +78,31 @@ def _with_runtime(nvcc: list[str]) -> list[str]:
     return nvcc
 
 
-def _driver_cuda() -> int | None:
-    """The newest major version of CUDA that this machine's driver runs, if it has a driver."""
-    version = ctypes.c_int()
+def _ask_driver(function: str, *arguments: int) -> int | None:
+    """The number that one of the NVIDIA driver's functions writes to its first argument. None if there is no answer."""
     try:
-        failed = ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+        driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return None
-    return None if failed else version.value // 1000
+    driver.cuInit(0)  # With no card this fails, and so does every later question but that of the version.
+    answer = ctypes.c_int()
+    return None if getattr(driver, function)(ctypes.byref(answer), *arguments) else answer.value
+
+
+def _driver_cuda() -> int | None:
+    """The newest major version of CUDA that this machine's driver runs, if it has a driver."""
+    version = _ask_driver("cuDriverGetVersion")
+    return version // 1000 if version else None
+
+
+def _cards() -> set[int]:
+    """The architectures of this machine's GPUs, such as 90 for an H100."""
+    found = set()
+    for index in range(_ask_driver("cuDeviceGetCount") or 0):
+        device = _ask_driver("cuDeviceGet", index) or 0
+        major, minor = (_ask_driver("cuDeviceGetAttribute", part, device) or 0 for part in CAPABILITY_ATTRIBUTES)
+        found.add(10 * major + minor)
+    return found
 
 
 def _nvcc_fault(nvcc: list[str]) -> str | None:
@@ -149,13 +172,16 @@ def cpu_kernels(machine: str = host.machine()) -> dict[str, tuple[str, ...]]:
     return kernels
 
 
-def source_flags() -> list[str]:
-    """Where our headers and XLA's are, and what to name the entry point."""
+def _xla_headers() -> Path:
     jaxlib = importlib.util.find_spec("jaxlib")
     if jaxlib is None or jaxlib.origin is None:
         raise BuildError("jaxlib, which has XLA's headers, is not installed.")
-    headers = Path(jaxlib.origin).parent / "include"
-    return ["-I", str(SOURCES), "-isystem", str(headers), f"-DADABLOCK_HANDLER={handler_symbol()}"]
+    return Path(jaxlib.origin).parent / "include"
+
+
+def source_flags() -> list[str]:
+    """Where our headers and XLA's are, and what to name the entry point."""
+    return ["-I", str(SOURCES), "-isystem", str(_xla_headers()), f"-DADABLOCK_HANDLER={handler_symbol()}"]
 
 
 def _run(*command: str | Path) -> str:
@@ -165,14 +191,67 @@ def _run(*command: str | Path) -> str:
     return done.stdout
 
 
+def _named_architectures() -> tuple[int, ...] | None:
+    """Those that the environment asks for, if it asks."""
+    text = os.environ.get(ARCHITECTURES_VARIABLE, "").strip()
+    if text == "all":
+        return tuple(number for number in ARCHITECTURES if number in _known_architectures())
+    if not all(word.isdecimal() for word in text.split()):
+        raise ValueError(f'{ARCHITECTURES_VARIABLE} must be "all" or numbers such as "80 90", got "{text}".')
+    return tuple(map(int, text.split())) or None
+
+
+def _known_architectures() -> list[int]:
+    """Those that nvcc can compile for, from the oldest that our kernels run on."""
+    listed = map(int, re.findall(r"compute_(\d+)", _run(*compiler("cuda"), "--list-gpu-arch")))
+    return sorted({number for number in listed if number >= ARCHITECTURES[0]})
+
+
 def cuda_targets(architectures: tuple[int, ...] | None = None) -> list[str]:
-    """The flags that compile each architecture from its own PTX. By default, all of ours that this nvcc knows."""
-    if architectures is None:
-        known = _run(*compiler("cuda"), "--list-gpu-arch").split()
-        architectures = tuple(number for number in ARCHITECTURES if f"compute_{number}" in known)
-    ptx = max((number for number in architectures if number <= NEWEST_PTX), default=None)
-    codes = {n: f"[sm_{n},compute_{n}]" if n == ptx else f"sm_{n}" for n in architectures}
-    return [f"-gencode=arch=compute_{number},code={code}" for number, code in codes.items()]
+    """The flags for these architectures, or else for those in the environment, or else for this machine's cards.
+
+    Each gets machine code. There is also PTX, which a later card's driver compiles when it loads the library. So with
+    no card, or one that is newer than nvcc, PTX is all that gets built.
+
+    Raises:
+        ValueError: If an architecture that was asked for cannot be built.
+    """
+    known, named = _known_architectures(), architectures or _named_architectures()
+    if unknown := set(named or ()).difference(known):
+        raise ValueError(f"There is no architecture {min(unknown)} to build for. This nvcc offers {known}.")
+    wanted = named or _cards()
+    exact = sorted(set(known).intersection(wanted))
+    older = [max(number for number in known if number <= card) for card in wanted if card >= ARCHITECTURES[0]]
+    ptx = max((number for number in older if number <= NEWEST_PTX), default=min(older, default=ARCHITECTURES[0]))
+    machine_code = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in exact]
+    return [*machine_code, f"-gencode=arch=compute_{ptx},code=compute_{ptx}"]
+
+
+def _own_flags(platform: str, architectures: tuple[int, ...] | None) -> list[str]:
+    return [*NVCC_FLAGS, *cuda_targets(architectures)] if platform == "cuda" else [*CXX_FLAGS]
+
+
+def request_stamp(platform: str, flags: tuple[str, ...] = (), architectures: tuple[int, ...] | None = None) -> str:
+    """Text that a library holds if it was built from today's sources, with these flags and any named compiler.
+
+    Raises:
+        BuildError: If there is no compiler.
+    """
+    if not has_compiler(platform):
+        raise BuildError(f"The {platform} compiler, '{shlex.join(compiler(platform))}', was not found.")
+    every_flag = _own_flags(platform, architectures), flags, cpu_kernels()
+    return f"adablock request {_digest((handler_symbol(), every_flag, _named_compiler(platform), host.machine()))}"
+
+
+def tools_stamp(platform: str) -> str:
+    """Text that a library holds if it was built by today's compiler, with the installed jaxlib's headers."""
+    version = _run(*compiler(platform), "--version")
+    return f"adablock tools {_digest((version, source_digest(_xla_headers() / 'xla' / 'ffi')))}"
+
+
+def holds(library: Path, *stamps: str) -> bool:
+    """Whether the library exists and has all these stamps. It is not loaded."""
+    return library.exists() and all(stamp.encode() in library.read_bytes() for stamp in stamps)
 
 
 def compile_objects(command: list[str], units: dict[str, list[str | Path]], folder: Path) -> list[Path]:
@@ -187,10 +266,8 @@ def build(
     platform: str, folder: Path, flags: tuple[str, ...] = (), architectures: tuple[int, ...] | None = None
 ) -> str:
     """Builds the platform's library into `folder`, and returns what the compiler printed."""
-    if not has_compiler(platform):
-        raise BuildError(f"The {platform} compiler, '{shlex.join(compiler(platform))}', was not found.")
-    own_flags = [*NVCC_FLAGS, *cuda_targets(architectures)] if platform == "cuda" else CXX_FLAGS
-    command = [*compiler(platform), *own_flags, *source_flags(), *flags]
+    stamps = f"{request_stamp(platform, flags, architectures)}, {tools_stamp(platform)}"
+    command = [*compiler(platform), *_own_flags(platform, architectures), *source_flags(), *flags]
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as temporary:
         inputs = [SOURCES / "cuda" / "handler.cu"]
@@ -198,7 +275,8 @@ def build(
             kernel, handler = SOURCES / "cpu" / "kernel.cc", SOURCES / "cpu" / "handler.cc"
             units: dict[str, list[str | Path]] = {name: [*extra, kernel] for name, extra in cpu_kernels().items()}
             inputs = compile_objects(command, units | {"handler": [handler]}, Path(temporary))
-        library = library_path(platform, Path(temporary))
-        output = _run(*command, "-shared", *inputs, SOURCES / "algorithm" / "quadrature.cc", "-o", library)
+        library, label = library_path(platform, Path(temporary)), Path(temporary, "stamps.cc")
+        label.write_text(f'__attribute__((visibility("default"))) char adablock_stamps[] = "{stamps}";\n', "utf-8")
+        output = _run(*command, "-shared", *inputs, SOURCES / "algorithm" / "quadrature.cc", label, "-o", library)
         library.replace(library_path(platform, folder))  # A process that has the old one loaded keeps it.
     return output
