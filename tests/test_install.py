@@ -1,14 +1,17 @@
 """Wheels, with and without a compiler, the demo outside the checkout, and which of the slow tests CI repeats."""
 
+import re
 import runpy
 import shlex
 import shutil
+import subprocess
 import zipfile
 
 import pytest
 
 from adablock_optax._src.solvers.native import toolchain
 from tests.helpers import ROOT, python
+from tools import digests
 
 QUICK_COMPILER = shlex.join([*toolchain.compiler("cpu"), "-Dalways_inline=unused", "-fno-inline"])
 """It builds without the forced inlining, which is most of the compiler's time."""
@@ -115,3 +118,40 @@ def test_a_release_refuses_a_missing_compiler_and_a_wheel_that_lacks_a_library(s
     monkeypatch.setenv("NVCC", "absent")
     with pytest.raises(SystemExit, match="needs absent"):
         release["check_tools"]()
+
+
+SLOW_TESTS = """
+import os, pytest
+pytestmark = pytest.mark.toolchain
+def test_always(): pass
+@pytest.mark.skipif("QEMU" not in os.environ, reason="needs qemu")
+def test_emulated(): pass
+"""
+
+
+def test_ci_leaves_out_only_the_tests_that_ran_and_passed_on_the_same_files(tmp_path):
+    for name, text in {"tests/test_slow.py": SLOW_TESTS, "tests/helpers.py": "", "pytest.ini": ""}.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    (tmp_path / ".ci").mkdir()
+    subprocess.run("git init -q && git add .", shell=True, cwd=tmp_path, check=True)
+
+    def passed(*options, **env):
+        env |= {"PYTEST_ADDOPTS": "-rp -p tools.digests -p xdist.plugin", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+        return re.findall(r"PASSED \S+::test_(\w+)", python("-m", "pytest", *options, cwd=tmp_path, **env))
+
+    assert passed("-n", 1) == ["always"]
+    assert passed(QEMU="yes") == ["emulated"]
+    (tmp_path / "tests" / "helpers.py").write_text("changed = True")
+    assert passed(QEMU="yes") == ["always", "emulated"]
+
+
+def test_the_examples_digest_follows_the_whole_library(tmp_path):
+    source = copy_of_the_source(tmp_path)
+    subprocess.run("git init -q && git add .", shell=True, cwd=source, check=True)
+    seen = {digests.digest(source, "examples")}
+    packages = sorted(source.glob("adablock_optax/_src/*/__init__.py"))
+    for path in packages:
+        path.write_text("changed = True")
+        seen.add(digests.digest(source, "examples"))
+    assert len(seen) == 1 + len(packages) > 5
