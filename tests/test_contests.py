@@ -16,7 +16,8 @@ import pytest
 import adablock_optax as ab
 from benchmarks import language, memory, niches, race
 from benchmarks.baselines.muon import hidden_kernels
-from benchmarks.harness import ladder, probe, results, tuning
+from benchmarks.baselines.soap import soap
+from benchmarks.harness import data, ladder, probe, results, tuning
 from benchmarks.harness.contest import Contender, Contest
 from benchmarks.harness.runner import Runner
 from benchmarks.harness.runs import Runs
@@ -220,14 +221,35 @@ def published(name):
 
 @pytest.mark.parametrize("name", CONTESTS)
 def test_a_result_is_of_todays_contest(name):
-    calls = [(optimizer, entry["call"]) for optimizer, entry in published(name)["entries"].items()]
-    assert calls == [(optimizer, contender.call()) for optimizer, contender in CONTESTS[name].contenders.items()]
+    entries, contenders = published(name)["entries"], CONTESTS[name].contenders
+    assert list(entries) == list(contenders)
+    for optimizer, contender in contenders.items():
+        assert "{}" in contender.call()
+        assert entries[optimizer]["call"] == contender.call()
+        assert entries[optimizer]["knobs"].keys() >= contender.knobs.keys()
 
 
-@pytest.mark.parametrize("optimizer", [*niches.DEFAULT, *niches.WIDE, "Rotated Adam", "Rotated AdaBlock-32"])
-def test_the_published_runs_are_of_todays_algorithm(optimizer):
-    """If this fails, run every benchmark again. This contest stands for them all, since it needs no data."""
-    contest, entry = CONTESTS["burgers"], published("burgers")["entries"][optimizer]
+def test_a_call_shows_a_baselines_options_too():
+    baseline = functools.partial(soap, weight_decay=0.01)
+    assert Contender(baseline, {}).call() == "soap({}, weight_decay=0.01)"
+    assert "partial(soap, weight_decay=0.01), {}" in Contender(paper.chained(baseline), {}).call()
+
+
+PROBED = [
+    *(("burgers", own) for own in (*niches.DEFAULT, *niches.WIDE, "Rotated Adam", "Rotated AdaBlock-32")),
+    ("race-autoencoder", "AdaBlock-32 + Muon"),
+    ("memory-autoencoder", "AdaBlock-16, 8 bits"),
+    ("densenet-small", "AdaBlock-Clip"),
+]
+
+
+@pytest.mark.parametrize(("name", "optimizer"), PROBED)
+def test_the_published_runs_are_of_todays_algorithm(name, optimizer, monkeypatch):
+    """If this fails, run again every benchmark that has the optimizer. A probe sees only the shapes of the data."""
+    for loader, shape in (("mnist", (28, 28, 1)), ("cifar100", (32, 32, 3))):
+        blank = {"image": np.zeros((256, *shape), np.float32), "label": np.arange(256, dtype=np.int32) % 20}
+        monkeypatch.setattr(data, loader, lambda *_, blank=blank, **__: [blank] * 3)
+    contest, entry = CONTESTS[name], published(name)["entries"][optimizer]
     today = contest.trainers(contest.task(None))[optimizer].probe(entry["knobs"])
     # Where two eigenvalues are close, rounding steers a basis. So only a rotation's first 18 steps are repeatable.
     stretches = slice(3 if "Rotated" in optimizer else None)

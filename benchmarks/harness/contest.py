@@ -13,6 +13,25 @@ from benchmarks.harness.schedules import Schedule, Shape, warmup_cosine
 from benchmarks.harness.training import Knobs, Setting, Trainer, no_extras
 
 
+def _public_name(function: Callable[..., Any]) -> str:
+    for prefix, module in (("ab", ab), ("optax", optax), ("optax.contrib", optax.contrib)):
+        for name, value in vars(module).items():
+            if value is function:
+                return f"{prefix}.{name}"
+    return function.__name__
+
+
+def _source(value: Any) -> str:
+    if isinstance(value, functools.partial):
+        return f"partial({_source(value.func)}, {_arguments(value)})"
+    return getattr(value, "__name__", repr(value))
+
+
+def _arguments(whole: functools.partial, *positional: str) -> str:
+    keywords = [f"{key}={_source(value)}" for key, value in whole.keywords.items()]
+    return ", ".join([*map(_source, whole.args), *positional, *keywords])
+
+
 class Contender(NamedTuple):
     """An optimizer, and how it is tuned.
 
@@ -31,16 +50,12 @@ class Contender(NamedTuple):
     follows: str | None = None
     extras: Callable[..., dict[str, Any]] = no_extras
 
-    def call(self) -> str | None:
-        """The source of a call to this library or to Optax, with `{}` for the knobs. None for any other optimizer."""
+    def call(self) -> str:
+        """The source of the call that makes the optimizer, with `{}` for the knobs."""
         if isinstance(self.optimizer, str):
             return self.optimizer
         whole = functools.partial(self.optimizer)
-        options = "".join(f", {key}={getattr(x, '__name__', repr(x))}" for key, x in whole.keywords.items())
-        for prefix, module in (("ab", ab), ("optax", optax), ("optax.contrib", optax.contrib)):
-            for name in (name for name, value in vars(module).items() if value is whole.func):
-                return f"{prefix}.{name}({{}}{options})"
-        return None
+        return f"{_public_name(whole.func)}({_arguments(whole, '{}')})"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -27,9 +27,13 @@ def tuned(optimizer: Callable[..., Any], rate: float, **knobs: float) -> Contend
     return Contender(optimizer, {"rate": rate, **knobs}, ("rate", *knobs))
 
 
-def chained(scale: Callable[..., Any], *later: optax.GradientTransformation) -> Callable[..., Any]:
-    """The optimizer of `scale`, which takes the knobs, then the `later` stages, and then the rate."""
-    return lambda schedule, **knobs: optax.chain(scale(**knobs), *later, optax.scale_by_learning_rate(schedule))
+def _chain(scale: Callable[..., Any], schedule: Schedule, then: Callable[[], Any], **knobs: Any) -> Any:
+    return optax.chain(scale(**knobs), then(), optax.scale_by_learning_rate(schedule))
+
+
+def chained(scale: Callable[..., Any], then: Callable[[], Any] = optax.identity) -> Callable[..., Any]:
+    """The optimizer of `scale`, which takes the knobs, followed by the stage that `then` makes, and by the rate."""
+    return partial(_chain, scale, then=then)
 
 
 def tenths(*marks: float) -> Shape:
@@ -48,7 +52,7 @@ def experiment(
 
 def lenet_mnist(small: bool) -> Contest:
     """Table 1."""
-    (every, window, rate), momentum = (10, 50, 1e-2) if small else (1, 200, 1e-3), optax.ema(0.9)
+    (every, window, rate), momentum = (10, 50, 1e-2) if small else (1, 200, 1e-3), partial(optax.ema, 0.9)
     kfac = tuned(chained(partial(scale_by_kfac, every=every), momentum), 0.3, damping=1e-3)
     field = {
         "Adam": tuned(optax.adam, rate, eps=1e-4),
@@ -106,7 +110,7 @@ def resnet_cifar(small: bool) -> Contest:
     """Table 4."""
     rate = 1e-2 if small else 2e-3
     field = {
-        "SGDW": tuned(chained(partial(optax.trace, 0.9), optax.add_decayed_weights(1e-4)), 0.2),
+        "SGDW": tuned(chained(partial(optax.trace, 0.9), partial(optax.add_decayed_weights, 1e-4)), 0.2),
         "AdamW": tuned(partial(optax.adamw, weight_decay=0.01), rate),
         "RAdaBlockW": tuned(partial(ab.radablockw, weight_decay=0.01, partition=BY_TEN), rate),
     }
