@@ -12,16 +12,17 @@ from adablock_optax._src.aliases.other_moments import (
 )
 from adablock_optax._src.aliases.randomized import radablock, radablock_clip, radablockw
 from adablock_optax._src.aliases.rotated import rotated_adablock, rotated_adam
+from adablock_optax._src.aliases.sketched import ada_fd, ada_fd_dual_averaging, scale_by_ada_fd
 from adablock_optax._src.axes.muon import muon_dimension_numbers
 from adablock_optax._src.axes.roles import Axes, Elementwise, Lookup, Matrix, Unclear
 from adablock_optax._src.axes.trace import trace_axes
+from adablock_optax._src.inspection.describe import Description, describe
 from adablock_optax._src.inspection.diagnostics import diagnostics
 from adablock_optax._src.partitions.choosers import Chooser, by_path, fan_in, paper_partition
-from adablock_optax._src.partitions.describe import Description, describe
 from adablock_optax._src.partitions.rules import Blocks, Diagonal, Full, Groups, Rule
 from adablock_optax._src.rotation.rotate import rotate
 from adablock_optax._src.rotation.state import RotationState
-from adablock_optax._src.sketch.ada_fd import AdaFDState, ada_fd, ada_fd_dual_averaging, scale_by_ada_fd
+from adablock_optax._src.sketch.ada_fd import AdaFDState
 from adablock_optax._src.solvers.dispatch import solver_in_use
 from adablock_optax._src.solvers.interface import Solver
 from adablock_optax._src.solvers.problem import Operands, Scalars

@@ -51,6 +51,8 @@ OPTIONS = {
     "rotated_adablock": BLOCKS,
     "rotated_adam": {},
 }
+ALIASES = [name for name in OPTIONS if "fd" not in name and not name.startswith("scale_by")]
+"""The whole optimizers that share one set of arguments."""
 # These have states of their own, and join every optimizer in the conformance matrix.
 VARIANTS = {
     "adablockw in 8 bits": BLOCKS | {"nu_bits": 8},

@@ -66,7 +66,7 @@ def test_the_gap_tells_which_leaves_deserve_blocks():
 def test_finds_each_state_inside_wrappers(name):
     inner = optax.partition({"a": make(name), "b": optax.adam(0.1)}, {"kernel": "a", "bias": "b"})
     tx = optax.apply_if_finite(optax.MultiSteps(optax.chain(optax.clip(1.0), inner), 2).gradient_transformation(), 1)
-    found = ab.diagnostics(tx.init(tree()), partition=ab.Diagonal() if name == "rotated_adam" else ab.fan_in(4))
+    found = ab.diagnostics(tx.init(tree()), partition=None if name == "rotated_adam" else ab.fan_in(4))
     leaf = "kernel/rotated" if "rotated" in name else "kernel"
     assert ("kernel/escaped" if "fd" in name else f"{leaf}/log_det_gap") in found
     assert all(key.startswith("kernel/") and value.shape == () and np.isfinite(value) for key, value in found.items())

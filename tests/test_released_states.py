@@ -95,6 +95,26 @@ def test_a_rotation_of_version_3_opens_whole_however_it_was_saved(name):
     assert np.abs(size_ratios(found, expected) - 1).max() < 0.2
 
 
+@pytest.mark.parametrize("protocol", [0, 1])
+def test_a_rotation_of_version_3_opens_from_the_oldest_pickle_protocols(protocol):
+    tx, state = released.optimizer("rotated_adam"), unpickled("v3")["rotated_adam"]["state"]
+    as_released = tuple.__new__(ab.RotationState, state[0]), *state[1:]  # That class then had these five fields.
+    found = ab.migrate(pickle.loads(pickle.dumps(as_released, protocol)), tx.init(LEAVES))
+    chex.assert_trees_all_equal(found, ab.migrate(state, tx.init(LEAVES)))
+
+
+@pytest.mark.parametrize("name", ["rotated_adam", "rotated_adablock"])
+def test_one_call_opens_a_rotation_of_version_3_and_removes_a_rotated_leaf(name):
+    tx, state = released.optimizer(name), unpickled("v3")[name]["state"]
+    assert "dense/kernel" in state[0].bases
+    kept = {key: leaves for key, leaves in LEAVES.items() if key != "dense"}
+    found, whole = (ab.migrate(state, tx.init(params)) for params in (kept, LEAVES))
+    assert jax.tree.map(jax.typeof, found) == jax.tree.map(jax.typeof, jax.eval_shape(tx.init, kept))
+    for field in ("outputs", "mu", "nu", *["inputs"] * (name == "rotated_adam")):
+        expected = {key: optax.tree.get(whole, field)[key] for key in kept}
+        chex.assert_trees_all_equal(optax.tree.get(found, field), expected)
+
+
 def test_a_rotation_of_version_3_says_that_it_needs_migrate():
     with pytest.raises(ValueError, match=r"version 3\. Open it with ab\.migrate"):
         released.optimizer("rotated_adam").update(LEAVES, unpickled("v3")["rotated_adam"]["state"])

@@ -115,7 +115,7 @@ def test_an_equinox_model_with_a_frozen_layer():
 @pytest.mark.parametrize(
     ("tx", "options"),
     [
-        (ab.rotated_adam(0.1), {"partition": ab.Diagonal(), "rotate": "both"}),
+        (ab.rotated_adam(0.1), {"rotate": "both"}),
         (ab.rotated_adablock(0.1), {"rotate": "outputs"}),
     ],
 )

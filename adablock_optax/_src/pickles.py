@@ -9,7 +9,10 @@ import sys
 from types import ModuleType
 from typing import Any
 
+import jax
+
 from adablock_optax._src.axes.roles import Axes, Elementwise, Lookup, Matrix, Unclear
+from adablock_optax._src.basics.trees import Tree
 from adablock_optax._src.rotation.state import RotationState, RotationStateV3
 from adablock_optax._src.sketch.ada_fd import AdaFDState
 from adablock_optax._src.stages.clip import ClipSpectrumState
@@ -51,6 +54,11 @@ def _open_version_3() -> None:
         return with_four_fields(cls, *fields, **named)
 
     RotationState.__new__ = new  # type: ignore[assignment, method-assign]
+
+
+def recognized(state: Tree) -> Tree:
+    """The state with its named tuples built again. Protocols 0 and 1 unpickle those without calling `__new__`."""
+    return jax.tree.map(lambda leaf: leaf, state)
 
 
 def register() -> None:

@@ -116,5 +116,5 @@ CONTESTS = (
 )
 
 if __name__ == "__main__":
-    warnings.filterwarnings("ignore", "The blocks of some leaves are guessed")  # One contender is the guess.
+    warnings.filterwarnings("ignore", "The axes of some leaves are guessed")  # One contender is the guess.
     runner.main(__doc__, CONTESTS)

@@ -1,16 +1,20 @@
 """RAdaBlock: the block update on a few random leaves a step."""
 
+from collections.abc import Mapping
+
 import jax
 import optax
 
-from adablock_optax._src.aliases.parts import Mask, adam_moments, clip_toward_sgd, decay_weights
+from adablock_optax._src.aliases.arguments import documented
+from adablock_optax._src.aliases.chain import Averages, Blocking, Mask, WeightDecay, clip_toward_sgd, optimizer
+from adablock_optax._src.axes.roles import Role
 from adablock_optax._src.basics.checks import Scalar
 from adablock_optax._src.partitions.resolve import Partition
 from adablock_optax._src.solvers.dispatch import SolverName
 from adablock_optax._src.stages.mask import random_layer_mask
-from adablock_optax._src.stages.precondition import precondition
 
 
+@documented
 def radablock(
     learning_rate: optax.ScalarOrSchedule,
     b1: Scalar = 0.9,
@@ -19,6 +23,9 @@ def radablock(
     *,
     num_layers: int = 2,
     seed: int = 0,
+    weight_decay: WeightDecay = None,
+    mask: Mask = None,
+    axes: Mapping[str, Role] | None = None,
     block_size: int | None = None,
     partition: Partition = None,
     solver: SolverName = "auto",
@@ -38,47 +45,19 @@ def radablock(
     Each step draws `num_layers` of the leaves that have blocks. Those are solved as above, and the others use only V's
     diagonal, as Adam does. Every V is still updated, so this saves time where the solve is slow, and no memory.
 
-    Args:
-        learning_rate: A number, or a schedule of the step count.
-        b1: The decay rate of the first moment m.
-        b2: The decay rate of the second moment V.
-        eps: Added to the root of V, so that nothing is divided by 0.
-        num_layers: How many leaves get the block update in each step. Layers that are stacked in one array are one
-            leaf.
-        seed: With the step count, it fixes the draw, on every device and after a resume.
-        block_size: The most weights in a block. It is short for `partition=fan_in(block_size)`, and is 16 by default.
-        partition: Which weights form blocks: a rule for all leaves, a chooser such as `fan_in`, or a pytree prefix of
-            those. By default, a block holds weights that feed one output unit.
-        solver: `"native"` is the C++ or CUDA solver. `"portable"` and `"eigh"` are plain JAX, and far slower. `"auto"`
-            is native wherever that works, and portable on a TPU. An `ab.Solver` is taken too.
-        nesterov: Whether m̂ looks one step ahead, as in `optax.nadam`.
-        bias_correction: Whether m and V are corrected for their start at 0. False gives the paper's Algorithm 1.
-        mu_dtype: The dtype in which m is stored, by default float32 or wider. With fewer bits, the solve lowers V's
-            correlations a little, so that it does not enlarge m's rounding errors.
-        nu_bits: 8 or 16 stores V in integers of so many bits. With blocks of 16, that saves 24 or 16 bytes a weight.
-            None means 32: V in floats.
-
-    Returns:
-        An Optax gradient transformation.
-
     Examples:
         >>> tx, params = ab.radablock(0.1, num_layers=1), [jnp.ones((4, 1))] * 3
         >>> updates, state = tx.update(params, tx.init(params), params)
         >>> sorted(round(float(update[0, 0]), 2) for update in updates)  # Two of Adam's steps, and one block step.
         [-0.1, -0.1, -0.05]
-
-    References:
-        Yun, Lozano and Yang, "AdaBlock: SGD with Practical Block Diagonal Matrix Adaptation for Deep Learning",
-        AISTATS 2022.
     """
-    return optax.chain(
-        adam_moments(b1, b2, block_size, partition, nesterov, bias_correction, mu_dtype, nu_bits, solver),
-        random_layer_mask(num_layers, seed),
-        precondition(eps, solver=solver),
-        optax.scale_by_learning_rate(learning_rate),
-    )
+    averages = Averages(b1, b2, nesterov, bias_correction, mu_dtype)
+    blocking = Blocking.of(axes, block_size, partition, solver, nu_bits)
+    draw = random_layer_mask(num_layers, seed)
+    return optimizer(learning_rate, weight_decay, mask, averages, blocking, eps, before_solve=[draw])
 
 
+@documented
 def radablockw(
     learning_rate: optax.ScalarOrSchedule,
     b1: Scalar = 0.9,
@@ -87,8 +66,9 @@ def radablockw(
     *,
     num_layers: int = 2,
     seed: int = 0,
-    weight_decay: optax.ScalarOrSchedule = 1e-4,
+    weight_decay: WeightDecay = 1e-4,
     mask: Mask = None,
+    axes: Mapping[str, Role] | None = None,
     block_size: int | None = None,
     partition: Partition = None,
     solver: SolverName = "auto",
@@ -108,52 +88,19 @@ def radablockw(
     Each step draws `num_layers` of the leaves that have blocks. Those are solved as above, and the others use only V's
     diagonal, as Adam does. Every V is still updated, so this saves time where the solve is slow, and no memory.
 
-    Args:
-        learning_rate: A number, or a schedule of the step count.
-        b1: The decay rate of the first moment m.
-        b2: The decay rate of the second moment V.
-        eps: Added to the root of V, so that nothing is divided by 0.
-        num_layers: How many leaves get the block update in each step. Layers that are stacked in one array are one
-            leaf.
-        seed: With the step count, it fixes the draw, on every device and after a resume.
-        weight_decay: Each step also subtracts `learning_rate * weight_decay * x`. Unless it is 0, `update` needs the
-            parameters.
-        mask: Which leaves decay: a pytree prefix of booleans, or a function from the parameters to one. By default all
-            do.
-        block_size: The most weights in a block. It is short for `partition=fan_in(block_size)`, and is 16 by default.
-        partition: Which weights form blocks: a rule for all leaves, a chooser such as `fan_in`, or a pytree prefix of
-            those. By default, a block holds weights that feed one output unit.
-        solver: `"native"` is the C++ or CUDA solver. `"portable"` and `"eigh"` are plain JAX, and far slower. `"auto"`
-            is native wherever that works, and portable on a TPU. An `ab.Solver` is taken too.
-        nesterov: Whether m̂ looks one step ahead, as in `optax.nadam`.
-        bias_correction: Whether m and V are corrected for their start at 0. False gives the paper's Algorithm 1.
-        mu_dtype: The dtype in which m is stored, by default float32 or wider. With fewer bits, the solve lowers V's
-            correlations a little, so that it does not enlarge m's rounding errors.
-        nu_bits: 8 or 16 stores V in integers of so many bits. With blocks of 16, that saves 24 or 16 bytes a weight.
-            None means 32: V in floats.
-
-    Returns:
-        An Optax gradient transformation.
-
     Examples:
         >>> tx, params = ab.radablockw(0.1, num_layers=1), [jnp.ones((4, 1))] * 3
         >>> updates, state = tx.update(params, tx.init(params), params)
         >>> sorted(round(float(update[0, 0]), 2) for update in updates)  # Two of Adam's steps, and one block step.
         [-0.1, -0.1, -0.05]
-
-    References:
-        Yun, Lozano and Yang, "AdaBlock: SGD with Practical Block Diagonal Matrix Adaptation for Deep Learning",
-        AISTATS 2022.
     """
-    return optax.chain(
-        adam_moments(b1, b2, block_size, partition, nesterov, bias_correction, mu_dtype, nu_bits, solver),
-        random_layer_mask(num_layers, seed),
-        precondition(eps, solver=solver),
-        decay_weights(weight_decay, mask),
-        optax.scale_by_learning_rate(learning_rate),
-    )
+    averages = Averages(b1, b2, nesterov, bias_correction, mu_dtype)
+    blocking = Blocking.of(axes, block_size, partition, solver, nu_bits)
+    draw = random_layer_mask(num_layers, seed)
+    return optimizer(learning_rate, weight_decay, mask, averages, blocking, eps, before_solve=[draw])
 
 
+@documented
 def radablock_clip(
     learning_rate: optax.ScalarOrSchedule,
     b1: Scalar = 0.9,
@@ -165,8 +112,9 @@ def radablock_clip(
     final_learning_rate: Scalar = 0.1,
     gamma: Scalar = 1e-3,
     base_learning_rate: Scalar | None = None,
-    weight_decay: optax.ScalarOrSchedule = 0.0,
+    weight_decay: WeightDecay = 0.0,
     mask: Mask = None,
+    axes: Mapping[str, Role] | None = None,
     block_size: int | None = None,
     partition: Partition = None,
     solver: SolverName = "auto",
@@ -190,54 +138,14 @@ def radablock_clip(
 
         α [1 - 1/(gamma t + 1),  1 + 1/(gamma t)],   α = final_learning_rate * learning_rate(t) / base_learning_rate.
 
-    Args:
-        learning_rate: A number, or a schedule of the step count.
-        b1: The decay rate of the first moment m.
-        b2: The decay rate of the second moment V.
-        eps: Added to the root of V, so that nothing is divided by 0.
-        num_layers: How many leaves get the block update in each step. Layers that are stacked in one array are one
-            leaf.
-        seed: With the step count, it fixes the draw, on every device and after a resume.
-        final_learning_rate: Training ends as `optax.sgd(final_learning_rate * (1 - b1), momentum=b1)`, since m is an
-            average where SGD's is a sum. So to end as SGD at 0.1 with momentum 0.9, pass 1.0.
-        gamma: How fast the bounds close. They are within a factor of 2 of α after `1 / gamma` steps, and within 10%
-            after `10 / gamma`. For a run of T steps that should end as SGD, start from `10 / T`.
-        base_learning_rate: The schedule's peak. It is required unless `learning_rate` is a Python number, and so always
-            under `optax.inject_hyperparams`.
-        weight_decay: Each step also subtracts `learning_rate * weight_decay * x`. Unless it is 0, `update` needs the
-            parameters.
-        mask: Which leaves decay: a pytree prefix of booleans, or a function from the parameters to one. By default all
-            do.
-        block_size: The most weights in a block. It is short for `partition=fan_in(block_size)`, and is 16 by default.
-        partition: Which weights form blocks: a rule for all leaves, a chooser such as `fan_in`, or a pytree prefix of
-            those. By default, a block holds weights that feed one output unit.
-        solver: `"native"` is the C++ or CUDA solver. `"portable"` and `"eigh"` are plain JAX, and far slower. `"auto"`
-            is native wherever that works, and portable on a TPU. An `ab.Solver` is taken too.
-        nesterov: Whether m̂ looks one step ahead, as in `optax.nadam`.
-        bias_correction: Whether m and V are corrected for their start at 0. False gives the paper's Algorithm 1.
-        mu_dtype: The dtype in which m is stored, by default float32 or wider. With fewer bits, the solve lowers V's
-            correlations a little, so that it does not enlarge m's rounding errors.
-        nu_bits: 8 or 16 stores V in integers of so many bits. With blocks of 16, that saves 24 or 16 bytes a weight.
-            None means 32: V in floats.
-
-    Returns:
-        An Optax gradient transformation.
-
     Examples:
         >>> tx, params = ab.radablock_clip(0.1, num_layers=1), [jnp.ones((4, 1))] * 3
         >>> updates, state = tx.update(params, tx.init(params), params)
         >>> sorted(round(float(update[0, 0]), 2) for update in updates)  # Two of Adam's steps, and one block step.
         [-0.1, -0.1, -0.05]
-
-    References:
-        Yun, Lozano and Yang, "AdaBlock: SGD with Practical Block Diagonal Matrix Adaptation for Deep Learning",
-        AISTATS 2022.
     """
-    return optax.chain(
-        adam_moments(b1, b2, block_size, partition, nesterov, bias_correction, mu_dtype, nu_bits, solver),
-        random_layer_mask(num_layers, seed),
-        clip_toward_sgd(learning_rate, final_learning_rate, gamma, base_learning_rate),
-        precondition(eps, solver=solver),
-        decay_weights(weight_decay, mask),
-        optax.scale_by_learning_rate(learning_rate),
-    )
+    averages = Averages(b1, b2, nesterov, bias_correction, mu_dtype)
+    blocking = Blocking.of(axes, block_size, partition, solver, nu_bits)
+    draw = random_layer_mask(num_layers, seed)
+    clip = clip_toward_sgd(learning_rate, final_learning_rate, gamma, base_learning_rate)
+    return optimizer(learning_rate, weight_decay, mask, averages, blocking, eps, before_solve=[draw, clip])

@@ -1,12 +1,13 @@
 """Which leaves Muon orthogonalizes, and along which axes."""
 
-import math
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import jax
 from optax.contrib import MuonDimensionNumbers
 
+from adablock_optax._src.axes import doubts
+from adablock_optax._src.axes.matrices import Matrices
 from adablock_optax._src.axes.roles import Axes, Matrix, Role
 from adablock_optax._src.basics import messages, trees
 from adablock_optax._src.basics.trees import PyTree
@@ -15,21 +16,12 @@ DimensionNumbers: TypeAlias = PyTree | Callable[[PyTree], PyTree] | None
 """A pytree prefix of `MuonDimensionNumbers` and None, or a function from the parameters to one."""
 
 
-class Matrices(NamedTuple):
-    """How one leaf is orthogonalized: along which axes, and in which `groups`, as `Matrix` has them."""
-
-    numbers: MuonDimensionNumbers
-    groups: tuple[int, ...] = ()
-
-
-def _hidden_matrices(axes: Axes, keys: jax.tree_util.KeyPath, leaf: object) -> Matrices | None:
-    shape = trees.shape_of(leaf)
-    role = axes.role_of(trees.path_of(keys), shape)
+def _hidden_matrices(axes: Axes, path: trees.Path, shape: tuple[int, ...]) -> Matrices | None:
+    role = axes.role_of(path, shape)
     if not isinstance(role, Matrix) or role.head:
         return None
-    group = role.group_shape(shape)
-    shortest = min(math.prod(group[axis] for axis in side) for side in (role.inputs, role.outputs))
-    return Matrices(MuonDimensionNumbers(role.inputs, role.outputs), role.groups) if shortest > 1 else None
+    matrices = Matrices(shape, role.inputs, role.outputs, role.groups)
+    return matrices if min(matrices.lengths) > 1 else None
 
 
 def muon_dimension_numbers(axes: Mapping[str, Role]) -> Callable[[PyTree], PyTree]:
@@ -54,35 +46,43 @@ def muon_dimension_numbers(axes: Mapping[str, Role]) -> Callable[[PyTree], PyTre
     """
     roles = Axes(axes)
 
-    def of_leaf(keys: jax.tree_util.KeyPath, leaf: object) -> MuonDimensionNumbers | None:
-        matrices = _hidden_matrices(roles, keys, leaf)
-        return None if matrices is None or matrices.groups else matrices.numbers
+    def of_leaf(path: trees.Path, leaf: object) -> MuonDimensionNumbers | None:
+        found = _hidden_matrices(roles, path, trees.shape_of(leaf))
+        return None if found is None or found.groups else MuonDimensionNumbers(found.inputs, found.outputs)
 
-    return lambda params: jax.tree.map_with_path(of_leaf, params)
+    return lambda params: trees.map_by_path(of_leaf, params)
 
 
 def matrices_by_leaf(dimension_numbers: DimensionNumbers, axes: Axes | None, tree: PyTree) -> list[Matrices | None]:
     """How each leaf is orthogonalized, in flattening order: by the numbers, or else the axes, or else its rank."""
+    leaves = [(trees.path_of(keys), trees.shape_of(leaf)) for keys, leaf in jax.tree.leaves_with_path(tree)]
     if dimension_numbers is not None:
-        return [numbers and Matrices(numbers) for numbers in _numbers_by_leaf(dimension_numbers, tree)]
+        prefix = dimension_numbers(tree) if callable(dimension_numbers) else dimension_numbers
+        spread = jax.tree.broadcast(prefix, tree, is_leaf=lambda x: isinstance(x, MuonDimensionNumbers | None))
+        entries = trees.entries_at(jax.tree.structure(tree), spread)
+        return [_given_matrices(numbers, *leaf) for numbers, leaf in zip(entries, leaves, strict=True)]
     if axes is not None:
-        return [_hidden_matrices(axes, keys, leaf) for keys, leaf in jax.tree.leaves_with_path(tree)]
-    ranks = [len(trees.shape_of(leaf)) for leaf in jax.tree.leaves(tree)]
-    return [Matrices(MuonDimensionNumbers()) if rank == 2 else None for rank in ranks]
+        return [_hidden_matrices(axes, path, shape) for path, shape in leaves]
+    return [Matrices(shape, inputs=0, outputs=1) if len(shape) == 2 else None for _, shape in leaves]
 
 
-def _numbers_by_leaf(dimension_numbers: DimensionNumbers, tree: PyTree) -> list[MuonDimensionNumbers | None]:
-    """Spreads the prefix over the leaves, and checks what each one gets."""
-    prefix = dimension_numbers(tree) if callable(dimension_numbers) else dimension_numbers
-    spread = jax.tree.broadcast(prefix, tree, is_leaf=lambda x: isinstance(x, MuonDimensionNumbers | None))
-    found = trees.entries_at(jax.tree.structure(tree), spread)
-    for (keys, leaf), numbers in zip(jax.tree.leaves_with_path(tree), found, strict=True):
-        name, shape = trees.name_of(trees.path_of(keys)), trees.shape_of(leaf)
-        if not isinstance(numbers, MuonDimensionNumbers | None):
-            raise TypeError(
-                f"`muon_weight_dimension_numbers` must hold MuonDimensionNumbers or None, but has "
-                f"{messages.shown(numbers)} at '{name}'."
-            )
-        if not all(-len(shape) <= axis < len(shape) for axis in jax.tree.leaves(numbers)):
-            raise ValueError(f"`muon_weight_dimension_numbers` gives {numbers} to '{name}', of shape {shape}.")
-    return found
+def passed_over(dimension_numbers: DimensionNumbers, axes: Axes | None, tree: PyTree) -> dict[trees.Path, str]:
+    """The doubts about stacked kernels, which are missed where only the rank decides."""
+    if dimension_numbers is not None or axes is not None:
+        return {}
+    shapes = {path: trees.shape_of(leaf) for path, leaf in trees.leaves_by_path(tree).items()}
+    doubt = "looks like stacked kernels, but only leaves of rank 2 are orthogonalized"
+    return {path: doubt for path in shapes if doubts.is_stack_of_matrices(path, shapes)}
+
+
+def _given_matrices(numbers: object, path: trees.Path, shape: tuple[int, ...]) -> Matrices | None:
+    """Checks the entry that one leaf gets."""
+    name = trees.name_of(path)
+    if not isinstance(numbers, MuonDimensionNumbers | None):
+        raise TypeError(
+            f"`muon_weight_dimension_numbers` must hold MuonDimensionNumbers or None, but has "
+            f"{messages.shown(numbers)} at '{name}'."
+        )
+    if not all(-len(shape) <= axis < len(shape) for axis in jax.tree.leaves(numbers)):
+        raise ValueError(f"`muon_weight_dimension_numbers` gives {numbers} to '{name}', of shape {shape}.")
+    return None if numbers is None else Matrices(shape, numbers.reduction_axis, numbers.output_axis)

@@ -1,6 +1,6 @@
 """Names and types of the leaves of a parameter tree."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import jax
@@ -45,9 +45,14 @@ def leaves_by_path(tree: PyTree) -> dict[Path, PyTree]:
     return {path_of(keys): leaf for keys, leaf in jax.tree.leaves_with_path(tree)}
 
 
+def map_by_path(function: Callable[[Path, PyTree], PyTree], tree: Tree) -> Tree:
+    """Maps `function(path, leaf)` over a tree's leaves, however they are boxed."""
+    return jax.tree.map_with_path(lambda keys, leaf: function(path_of(keys), leaf), tree)
+
+
 def with_leaves(tree: Tree, leaves: Mapping[Path, PyTree]) -> Tree:
     """The tree with those of its leaves replaced that have an entry."""
-    return jax.tree.map_with_path(lambda keys, leaf: leaves.get(path_of(keys), leaf), tree)
+    return map_by_path(leaves.get, tree)
 
 
 def name_of(path: Path) -> str:
@@ -94,7 +99,7 @@ def widened(array: jax.Array) -> jax.Array:
 
 def zeros_like(params: Tree) -> Tree:
     """Zeros in each leaf's shape and state dtype."""
-    return jax.tree.map_with_path(lambda keys, x: jnp.zeros_like(x, state_dtype(float_dtype(path_of(keys), x))), params)
+    return map_by_path(lambda path, leaf: jnp.zeros_like(leaf, state_dtype(float_dtype(path, leaf))), params)
 
 
 def zeros_with_slots(zeros: jax.Array, slots: int) -> jax.Array:

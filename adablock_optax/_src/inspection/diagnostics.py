@@ -9,21 +9,23 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from adablock_optax._src.axes.roles import Axes, Role
+from adablock_optax._src.axes.roles import Role
 from adablock_optax._src.basics import checks, states, trees
 from adablock_optax._src.basics.arithmetic import nan_unless, ratio
 from adablock_optax._src.basics.checks import Scalar
 from adablock_optax._src.basics.scopes import standard_promotion
 from adablock_optax._src.execution import explicit_axes
 from adablock_optax._src.inspection import fit, measures
-from adablock_optax._src.partitions import resolve
+from adablock_optax._src.inspection.given import Given
 from adablock_optax._src.partitions.layouts import Layout
+from adablock_optax._src.partitions.resolve import Partition
+from adablock_optax._src.rotation.sides import Request
 from adablock_optax._src.rotation.state import RotationState, check_version, rotated_sides
 from adablock_optax._src.sketch.ada_fd import AdaFDState
 from adablock_optax._src.sketch.directions import escaped_root
 from adablock_optax._src.solvers import diagonal, problem
 from adablock_optax._src.solvers.problem import Operands, Scalars
-from adablock_optax._src.stages import history, moment_states
+from adablock_optax._src.stages import history
 from adablock_optax._src.stages.clip import ClipSpectrumState
 from adablock_optax._src.stages.moment_states import MOMENTS_STATES, MomentsState
 from adablock_optax._src.stages.pending import narrowed
@@ -102,14 +104,9 @@ def _bounds_and_peaks(later: list[optax.OptState]) -> tuple[trees.PyTree, trees.
 
 
 def _block_report(
-    state: MomentsState,
-    bounds: trees.PyTree,
-    peaks: trees.PyTree,
-    partition: resolve.Partition,
-    eps: Scalar,
-    stacks: Axes | None,
+    state: MomentsState, bounds: trees.PyTree, peaks: trees.PyTree, given: Given, eps: Scalar, by_layer: bool
 ) -> Report:
-    leaves, moments, _, valid = moment_states.read(state, partition)
+    leaves, moments, _, valid = given.read(state)
     scalars = Scalars(history.scale_of(state), eps, bounds)  # type: ignore[arg-type]
     columns = (jax.tree.leaves(tree) or [None] * len(leaves) for tree in (state.mu, peaks))
     for (path, _, layout), moment, mu, peak in zip(leaves, moments, *columns, strict=True):
@@ -118,7 +115,7 @@ def _block_report(
             variance = problem.variance_of(moment)
             direction = variance if mu is None else mu.astype(variance.dtype)
             operands = Operands(direction, moment, jax.tree.map(trees.widened, peak))
-            named = () if stacks is None else stacks.role_of(path, layout.shape).stack
+            named = given.axes.role_of(path, layout.shape).stack if by_layer and given.axes is not None else ()
             stack = tuple(sorted(axis % len(layout.shape) for axis in named))
             for index, report in _block_leaf(layout, mu is not None, stack, operands, scalars).items():
                 yield (*path, *map(str, index)), {name: nan_unless(valid, value) for name, value in report.items()}
@@ -153,7 +150,7 @@ def diagnostics(
     opt_state: optax.OptState,
     *,
     block_size: int | None = None,
-    partition: resolve.Partition = None,
+    partition: Partition = None,
     eps: Scalar = 1e-8,
     axes: Mapping[str, Role] | None = None,
     by_layer: bool = False,
@@ -181,8 +178,10 @@ def diagnostics(
     state, as `vmap` or `pmap` makes it, each figure is an array with one entry a member.
 
     A rotated leaf's figures are those of its rotated gradients, and have keys like `Dense_0/kernel/rotated/condition`.
-    `rotated_adam` has no blocks, so its partition is `Diagonal()`. A basis's figure is the share of its Gram matrix's
-    squared entries that lies off the diagonal, averaged over a stack. Noise in the gradients keeps it above 0.
+    A basis's figure is the share of its Gram matrix's squared entries that lies off the diagonal, averaged over a
+    stack. Noise in the gradients keeps it above 0.
+
+    Repeat only those of the arguments below that you gave to the optimizer.
 
     Args:
         opt_state: Any optimizer state that holds one of ours.
@@ -201,11 +200,11 @@ def diagnostics(
         >>> print(ab.diagnostics(state)["kernel/floored"])  # One gradient gives each block of 4 one direction.
         0.75
     """
-    partition, axes = resolve.partition_and_axes(block_size, partition, axes)
-    if by_layer and axes is None:
+    given = Given.of(partition, block_size, axes)
+    if by_layer and given.axes is None:
         raise ValueError("`by_layer` needs `axes`, which say where the layers are. See trace_axes.")
     checks.at_least("eps", eps, 0)
-    max_size = None if max_size is None else checks.static_int("max_size", max_size, 1)
+    request = Request.checked("both", max_size, given.axes)
     check_version(opt_state)
     kinds = *MOMENTS_STATES, ClipSpectrumState, PreconditionState, AdaFDState
     found = [node for _, node in (*states.find(opt_state, *kinds), *states.find(opt_state, RotationState))]
@@ -215,11 +214,10 @@ def diagnostics(
     rotated = rotated_sides(opt_state)
     for index, state in enumerate(found):
         if isinstance(state, MomentsState):
-            report = functools.partial(_block_report, partition=partition, eps=eps, stacks=axes if by_layer else None)
+            report = functools.partial(_block_report, given=given, eps=eps, by_layer=by_layer)
             reports = _of_each_member(report, state, *_bounds_and_peaks(found[index + 1 :]))
         elif isinstance(state, RotationState):
-            sides = functools.partial(fit.report, max_size=max_size, axes=None if axes is None else Axes(axes))
-            reports = _of_each_member(sides, state._replace(inner_state=None))
+            reports = _of_each_member(functools.partial(fit.report, request=request), state._replace(inner_state=None))
         else:
             reports = _of_each_member(_sketch_report, state) if isinstance(state, AdaFDState) else {}
         for path, values in reports.items():

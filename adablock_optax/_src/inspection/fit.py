@@ -6,7 +6,6 @@ from collections.abc import Iterator
 import jax
 import jax.numpy as jnp
 
-from adablock_optax._src.axes.roles import Axes
 from adablock_optax._src.basics import trees
 from adablock_optax._src.basics.arithmetic import nan_unless
 from adablock_optax._src.execution import explicit_axes
@@ -14,14 +13,12 @@ from adablock_optax._src.rotation import bases, state
 from adablock_optax._src.rotation.sides import NAMES, Request, Side
 
 
-def report(
-    rotation: state.RotationState, max_size: int | None, axes: Axes | None
-) -> Iterator[tuple[trees.Path, dict[str, jax.Array]]]:
+def report(rotation: state.RotationState, request: Request) -> Iterator[tuple[trees.Path, dict[str, jax.Array]]]:
     """A figure for each rotated side. It is NaN if the state was made with another `max_size` or other axes."""
     for axis, arrays in state.arrays_of(rotation).items():
         for path, array in arrays.items():
             if state.used_slots(array):
-                frame = Request("both", max_size, axes).frame(path, array.shape[:-1])
+                frame = request.frame(path, array.shape[:-1])
                 side, figure = frame and frame.side(axis), jnp.array(jnp.nan, trees.state_dtype(array.dtype))
                 if frame and side and state.suits(array, frame, axis):
                     figure = _off_diagonal(explicit_axes.replicated(array), frame.count, side)

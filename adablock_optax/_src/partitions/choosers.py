@@ -7,12 +7,12 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from adablock_optax._src.axes import doubts, guesses
+from adablock_optax._src.axes.doubts import PROJECTIONS, last_names
 from adablock_optax._src.axes.roles import Axes, Matrix, Role, Unclear
 from adablock_optax._src.basics import checks
 from adablock_optax._src.basics.messages import shown
 from adablock_optax._src.basics.trees import Path, names_of
-from adablock_optax._src.partitions import doubts, guesses
-from adablock_optax._src.partitions.doubts import PROJECTIONS, last_names
 from adablock_optax._src.partitions.rules import Blocks, Diagonal, Rule
 
 DEFAULT_BLOCK_SIZE = 16
@@ -139,7 +139,7 @@ def remark_on(choice: Rule | Chooser, path: Path, shape: tuple[int, ...]) -> Rem
     if isinstance(choice, TracedFanIn) and isinstance(role := choice.axes.role_of(path, shape), Unclear):
         return Remark(role.reason, is_guess=False)
     if isinstance(choice, FanIn) and choice.size > 1 and isinstance(choice.choose(path, shape), Blocks):
-        return Remark(doubt, is_guess=True) if (doubt := doubts.about_blocks(path, shape)) else None
+        return Remark(doubt, is_guess=True) if (doubt := doubts.about_axes(path, shape)) else None
     return None
 
 

@@ -8,13 +8,13 @@ from typing import NamedTuple, TypeAlias
 import jax
 import optax
 
+from adablock_optax._src.axes import warning
 from adablock_optax._src.axes.roles import Axes, Role
 from adablock_optax._src.basics import checks, messages
 from adablock_optax._src.basics.trees import (
     Path,
     PyTree,
     leaves_by_path,
-    listed,
     name_of,
     parameter_of,
     path_of,
@@ -176,20 +176,14 @@ def resolve_and_review(partition: Partition, params: PyTree) -> list[Leaf]:
     return leaves
 
 
-def remarks(partition: Partition, leaves: list[Leaf]) -> dict[str, Remark]:
-    """What there is to say of the leaves' rules, by path."""
+def remarks(partition: Partition, leaves: list[Leaf]) -> dict[Path, Remark]:
+    """What there is to say of the leaves' rules."""
     choices = _choices(partition)
-    found = {name_of(path): remark_on(_choice_at(choices, path).given, path, own.shape) for path, _, own in leaves}
-    return {name: remark for name, remark in found.items() if remark}
+    found = {path: remark_on(_choice_at(choices, path).given, path, own.shape) for path, _, own in leaves}
+    return {path: remark for path, remark in found.items() if remark}
 
 
 def doubtful_guesses(partition: Partition, leaves: list[Leaf]) -> str | None:
-    """The warning for blocks whose axis was guessed on weak grounds, if there are any."""
-    doubts = [f"'{name}' {remark.text}" for name, remark in remarks(partition, leaves).items() if remark.is_guess]
-    if not doubts:
-        return None
-    return (
-        f"The blocks of some leaves are guessed from their names, and may lie along the wrong axis: {listed(doubts)}. "
-        "To read the axes from the model, use axes = ab.trace_axes(loss, params, batch) and "
-        "partition=ab.fan_in(axes=axes). A run in progress changes over with ab.migrate."
-    )
+    """The warning of `block_moments`, for blocks whose axis was guessed on weak grounds."""
+    doubts = {path: remark.text for path, remark in remarks(partition, leaves).items() if remark.is_guess}
+    return warning.about(doubts, "give block_moments partition=ab.fan_in(axes=ab.trace_axes(loss, params, batch))")

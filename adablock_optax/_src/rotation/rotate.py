@@ -1,17 +1,17 @@
 """The transformation that runs another in rotated coordinates."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from adablock_optax._src.axes import warning
 from adablock_optax._src.axes.roles import Role
 from adablock_optax._src.basics import checks, messages, trees
 from adablock_optax._src.basics.checks import Scalar
 from adablock_optax._src.basics.scopes import standard_promotion
-from adablock_optax._src.partitions import doubts
 from adablock_optax._src.rotation import momentum, state, step
 from adablock_optax._src.rotation.products import Products
 from adablock_optax._src.rotation.sides import NAMES, Frame, Request, SidesName
@@ -92,7 +92,7 @@ def rotation(
     interval = None if not checks.is_traced(every) and every == 1 else every
     inner, products = optax.with_extra_args_support(inner), Products.checked(precision)
     stage = _Rotation(inner, request, decay, interval, products, moments)
-    return optax.GradientTransformationExtraArgs(stage.init, stage.update)
+    return warning.given_once(optax.GradientTransformationExtraArgs(stage.init, stage.update))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -105,18 +105,17 @@ class _Rotation:
     every: int | jax.Array | None
     products: Products
     moments: momentum.Reader | None
-    warn: Callable[[str | None], None] = dataclasses.field(default_factory=messages.warn_once)
 
     @standard_promotion
     def init(self, params: optax.Params) -> RotationState:
-        inner_state = self.inner.init(_map_by_path(_widened, params))
+        inner_state = self.inner.init(trees.map_by_path(_widened, params))
         frames = self.request.frames(params) if jax.tree.leaves(params) else {}
-        self.warn(_doubtful_guesses(frames) if self.request.axes is None else None)
+        warning.note(self.request.doubts(frames))
 
         def side(axis: int) -> optax.Updates | None:
             if axis not in self.request.wanted:
                 return None
-            return _map_by_path(lambda path, leaf: state.empty(leaf, frames.get(path), axis), params)
+            return trees.map_by_path(lambda path, leaf: state.empty(leaf, frames.get(path), axis), params)
 
         inputs, outputs = map(side, NAMES)
         return RotationState(jnp.zeros((), jnp.int32), inputs, outputs, inner_state)
@@ -137,8 +136,8 @@ class _Rotation:
             for stack, memo in zip(stacks, memos, strict=True):
                 if params is not None and not self.moments:
                     turned |= step.rotated_params(stack, self.products, stack.own(weights), memo)
-        updates = trees.with_leaves(_map_by_path(_widened, updates), rotated)
-        params = None if self.moments else trees.with_leaves(_map_by_path(_widened, params), turned)
+        updates = trees.with_leaves(trees.map_by_path(_widened, updates), rotated)
+        params = None if self.moments else trees.with_leaves(trees.map_by_path(_widened, params), turned)
 
         directions, inner_state = self.inner.update(updates, state.inner_state, params, **extra_args)
         check_solved("rotate", directions)
@@ -189,22 +188,7 @@ class _Rotation:
         return dict(stored)
 
 
-def _map_by_path(function: Callable[[trees.Path, jax.Array], jax.Array], tree: trees.Tree) -> trees.Tree:
-    return jax.tree.map_with_path(lambda keys, leaf: function(trees.path_of(keys), leaf), tree)
-
-
 def _widened(path: trees.Path, leaf: jax.Array) -> jax.Array:
     """The leaf in float32 or wider. An abstract one stays abstract."""
     dtype = trees.state_dtype(trees.float_dtype(path, leaf))
     return leaf.update(dtype=dtype) if isinstance(leaf, jax.ShapeDtypeStruct) else jnp.asarray(leaf, dtype)
-
-
-def _doubtful_guesses(frames: Mapping[trees.Path, Frame]) -> str | None:
-    reasons = {path: doubts.about_blocks(path, frame.shape) for path, frame in frames.items()}
-    remarks = [f"'{trees.name_of(path)}' {reason}" for path, reason in reasons.items() if reason]
-    if not remarks:
-        return None
-    return (
-        f"The rotated sides of some leaves are guessed from their names, and may be the wrong axes: "
-        f"{trees.listed(remarks)}. To read them from the model, pass axes=ab.trace_axes(loss, params, batch)."
-    )

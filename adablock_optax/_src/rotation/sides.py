@@ -1,4 +1,4 @@
-"""Which sides of which leaves are rotated, and how a leaf is seen as a stack of matrices."""
+"""Which sides of which leaves are rotated, and in how many tiles."""
 
 import dataclasses
 import math
@@ -7,11 +7,11 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
+from adablock_optax._src.axes import doubts, guesses
+from adablock_optax._src.axes.matrices import Matrices
 from adablock_optax._src.axes.roles import Axes, Matrix, Role
 from adablock_optax._src.basics import checks, messages, trees
-from adablock_optax._src.partitions import guesses
 
 SidesName: TypeAlias = Literal["outputs", "inputs", "both"]
 
@@ -42,31 +42,10 @@ class Side(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Frame:
-    """One leaf, as a stack of matrices `[count, inputs, outputs]`.
+class Frame(Matrices):
+    """A leaf's matrices, with those of their `sides` that are rotated."""
 
-    A kernel `[3, 3, 4, 16]` whose outputs are in 2 groups is cut into `[3, 3, 4, 2, 8]`. The groups then go first, and
-    the inputs are merged, which gives `[2, 36, 8]`.
-
-    Attributes:
-        shape: The leaf's.
-        role: Its axes, none of which is negative.
-        sides: Those that are rotated.
-    """
-
-    shape: tuple[int, ...]
-    role: Matrix
-    sides: tuple[Side, ...]
-
-    @property
-    def count(self) -> int:
-        """The number of matrices: one for each group, and for each place along the axes that are on neither side."""
-        return math.prod(self.shape) // math.prod(self.lengths)
-
-    @property
-    def lengths(self) -> tuple[int, ...]:
-        """The numbers of inputs and of outputs in one matrix."""
-        return _lengths(self.role, self.shape)
+    sides: tuple[Side, ...] = ()
 
     def side(self, axis: int) -> Side | None:
         """The inputs or the outputs, if they are rotated."""
@@ -74,25 +53,14 @@ class Frame:
 
     def as_matrices(self, leaf: jax.Array) -> jax.Array:
         """From the leaf's shape to `[count, inputs, outputs]`, with zeros to fill each side's last tile."""
-        cut_shape, order = self._cut()
-        matrices = leaf.reshape(cut_shape).transpose(order).reshape(self.count, *self.lengths)
+        matrices = super().as_matrices(leaf)
         missing = [side.tiles * side.tile_length - side.length if side else 0 for side in map(self.side, NAMES)]
         return jnp.pad(matrices, [(0, 0), (0, missing[0]), (0, missing[1])]) if any(missing) else matrices
 
     def as_leaf(self, matrices: jax.Array) -> jax.Array:
         """The inverse of `as_matrices`."""
-        (cut_shape, order), (inputs, outputs) = self._cut(), self.lengths
-        in_order = matrices[:, :inputs, :outputs].reshape([cut_shape[axis] for axis in order])
-        return in_order.transpose(np.argsort(order)).reshape(self.shape)
-
-    def _cut(self) -> tuple[tuple[int, ...], list[int]]:
-        """The shape with an axis for any groups, and its axes in the order stack, groups, inputs, outputs."""
-        stack, sides = self.role.stack, self.role.inputs + self.role.outputs
-        if not self.role.groups:
-            return self.shape, [*stack, *sides]
-        cut, count = self.role.groups
-        shape = (*self.shape[:cut], count, self.shape[cut] // count, *self.shape[cut + 1 :])
-        return shape, [*(axis + (axis > cut) for axis in stack), cut, *(axis + (axis >= cut) for axis in sides)]
+        inputs, outputs = self.lengths
+        return super().as_leaf(matrices[:, :inputs, :outputs])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,30 +96,24 @@ class Request:
         role = guesses.matrix(path, shape) if self.axes is None else self.axes.role_of(path, shape)
         if not isinstance(role, Matrix) or 0 in shape:
             return None
-        role, sides = _spelled_out(role, len(shape)), []
-        lengths = _lengths(role, shape)
-        count = math.prod(shape) // math.prod(lengths)
+        # With its axes in the leaf's order, a side has the same basis however its role is spelled.
+        inputs, outputs = (tuple(sorted(axis % len(shape) for axis in side)) for side in (role.inputs, role.outputs))
+        groups = (role.groups[0] % len(shape), role.groups[1]) if role.groups else ()
+        frame, sides = Frame(shape, inputs, outputs, groups), []
         for axis in self.wanted:
-            length, other = lengths[axis], lengths[OTHER[axis]]
+            length, other = frame.lengths[axis], frame.lengths[OTHER[axis]]
             side = Side(axis, length, self._tiles(length, other))
-            if side.tile_length > 1 and (length <= MOST_RATIO * other or count * length**2 <= ALWAYS_FITS):
+            if side.tile_length > 1 and (length <= MOST_RATIO * other or frame.count * length**2 <= ALWAYS_FITS):
                 sides.append(side)
-        return Frame(shape, role, tuple(sides)) if sides else None
+        return dataclasses.replace(frame, sides=tuple(sides)) if sides else None
+
+    def doubts(self, frames: Mapping[trees.Path, Frame]) -> dict[trees.Path, str]:
+        """Why the sides of some of these leaves may have been guessed wrongly."""
+        found = {path: doubts.about_axes(path, frame.shape) for path, frame in frames.items() if self.axes is None}
+        return {path: doubt for path, doubt in found.items() if doubt}
 
     def _tiles(self, length: int, other: int) -> int:
         """By default, 3,072 beside 768 gives 3 tiles, 8,192 beside 2,048 gives 4, and a square is never cut."""
         if self.max_size is not None:
             return math.ceil(length / self.max_size)
         return max(1, min(math.ceil(length / USUAL_TILE), length // other))
-
-
-def _lengths(role: Matrix, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """The numbers of inputs and of outputs in one matrix."""
-    return tuple(math.prod(role.group_shape(shape)[axis] for axis in side) for side in (role.inputs, role.outputs))
-
-
-def _spelled_out(role: Matrix, rank: int) -> Matrix:
-    """The role with no negative axis, and with every other axis in its stack."""
-    inputs, outputs = (sorted(axis % rank for axis in side) for side in (role.inputs, role.outputs))
-    stack = [axis for axis in range(rank) if axis not in inputs + outputs]
-    return Matrix(inputs, outputs, stack, groups=(role.groups[0] % rank, role.groups[1]) if role.groups else ())

@@ -1,4 +1,4 @@
-"""The ADA-FD optimizers."""
+"""The transformation behind the ADA-FD optimizers, and its state."""
 
 import math
 from typing import NamedTuple
@@ -41,7 +41,7 @@ def _unless_zero(name: str, penalty: Scalar) -> Scalar | None:
     return penalty if checks.is_traced(penalty) or penalty != 0 else None
 
 
-def _ada_fd(
+def sketched(
     rule: UpdateRule,
     learning_rate: optax.ScalarOrSchedule,
     sketch_size: int,
@@ -51,6 +51,7 @@ def _ada_fd(
     l1: Scalar = 0.0,
     l2: Scalar = 0.0,
 ) -> optax.GradientTransformationExtraArgs:
+    """ADA-FD with this rule for its step. The other arguments are those of `ada_fd`."""
     sketch_size = checks.static_int("sketch_size", sketch_size, 2)
     checks.positive("delta", delta)
     if decay is not None:
@@ -60,17 +61,17 @@ def _ada_fd(
     def slots(shape: tuple[int, ...]) -> int:
         return min(sketch_size, math.prod(shape) + 1)
 
-    def empty_sketch(keys: jax.tree_util.KeyPath, zeros: jax.Array) -> jax.Array:
+    def empty_sketch(path: trees.Path, zeros: jax.Array) -> jax.Array:
         if (rows := slots(zeros.shape)) > MAX_ROWS:
             raise ValueError(
-                f"`sketch_size` is {sketch_size}, which gives '{trees.name_of(trees.path_of(keys))}' a sketch of "
+                f"`sketch_size` is {sketch_size}, which gives '{trees.name_of(path)}' a sketch of "
                 f"{rows} rows and {rows * zeros.nbytes / 1e9:.1f} GB. The limit is {MAX_ROWS} rows, since every step "
                 "takes an SVD of that order."
             )
         return trees.zeros_with_slots(zeros, rows)
 
     def init(params: optax.Params) -> AdaFDState:
-        sketch = jax.tree.map_with_path(empty_sketch, trees.zeros_like(params))
+        sketch = trees.map_by_path(empty_sketch, trees.zeros_like(params))
         sums = [trees.zeros_like(params) if dual else None for _ in range(2)]
         return AdaFDState(jnp.zeros((), jnp.int32), sketch, *sums)
 
@@ -119,142 +120,3 @@ def _ada_fd(
         return jax.tree.unflatten(structure, results), new_state
 
     return named_stage("ada_fd", init, update)
-
-
-def scale_by_ada_fd(
-    sketch_size: int = 20, delta: Scalar = 1.0, *, compensate: bool = False, decay: Scalar | None = None
-) -> optax.GradientTransformationExtraArgs:
-    """Rescales updates as ADA-FD does, with no learning rate and no change of sign.
-
-    Each leaf keeps a Frequent Directions sketch S: a few rows for which SᵀS is near the sum of g gᵀ over all its
-    gradients.
-
-        H = delta I + (SᵀS)^½
-        update = H⁻¹ g
-
-    Args:
-        sketch_size: τ, the floats kept for each weight. A leaf of d weights keeps at most d + 1, and more than 4,096
-            are refused.
-        delta: A hyperparameter to tune, unlike Adam's eps: outside the sketch, the gradient is divided by it. In
-            float32, H's eigenvalues are also kept above a thousandth of the smallest one along which the gradient is
-            more than rounding noise.
-        compensate: Whether to use H = (SᵀS + (Δ + delta²) I)^½, where Δ is what the sketch has dropped from each
-            direction. It is far less sensitive to `delta`.
-        decay: If given, SᵀS and Δ are multiplied by it before each step, which suits networks.
-
-    Returns:
-        An Optax gradient transformation.
-
-    Examples:
-        >>> tx, params = ab.scale_by_ada_fd(delta=5.0), jnp.zeros(2)
-        >>> updates, state = tx.update(jnp.array([3.0, 4.0]), tx.init(params), params)
-        >>> [round(float(x), 2) for x in updates]
-        [0.3, 0.4]
-
-    References:
-        Wan, Wei and Zhang, "Efficient Adaptive Online Learning via Frequent Directions", IJCAI 2018.
-        `compensate` is from Feinberg et al., "Sketchy", 2023.
-    """
-    return _ada_fd("scale", 1.0, sketch_size, delta, compensate, decay)
-
-
-def ada_fd(
-    learning_rate: optax.ScalarOrSchedule,
-    sketch_size: int = 20,
-    delta: Scalar = 1.0,
-    *,
-    compensate: bool = False,
-    decay: Scalar | None = None,
-    l1: Scalar = 0.0,
-    l2: Scalar = 0.0,
-) -> optax.GradientTransformationExtraArgs:
-    """Full-matrix AdaGrad from a sketch of each leaf's gradients, by mirror descent.
-
-    Each leaf keeps a Frequent Directions sketch S: a few rows for which SᵀS is near the sum of g gᵀ over all its
-    gradients.
-
-        H = delta I + (SᵀS)^½
-        x' = argmin  learning_rate (⟨g, x'⟩ + l1 ‖x'‖₁ + l2 ‖x'‖²/2) + ½ ‖x' - x‖²_H
-
-    With no penalty, that is `x - learning_rate H⁻¹g`. It equals full-matrix AdaGrad while the gradients span fewer
-    than `sketch_size` directions. Wrap it in `optax.flatten` for one sketch of the whole model.
-
-    Args:
-        learning_rate: A number, or a schedule of the step count.
-        sketch_size: τ, the floats kept for each weight. A leaf of d weights keeps at most d + 1, and more than 4,096
-            are refused.
-        delta: A hyperparameter to tune, unlike Adam's eps: outside the sketch, the gradient is divided by it. In
-            float32, H's eigenvalues are also kept above a thousandth of the smallest one along which the gradient is
-            more than rounding noise.
-        compensate: Whether to use H = (SᵀS + (Δ + delta²) I)^½, where Δ is what the sketch has dropped from each
-            direction. It is far less sensitive to `delta`.
-        decay: If given, SᵀS and Δ are multiplied by it before each step, which suits networks.
-        l1: The weight of a penalty that gives exact zeros. It costs a few τ × τ Gram matrices a step. Unless it is 0,
-            `update` needs the parameters.
-        l2: The weight of a penalty that shrinks the parameters toward 0. Unless it is 0, `update` needs them too.
-
-    Returns:
-        An Optax gradient transformation.
-
-    Examples:
-        >>> tx = ab.ada_fd(1.0, l1=1.0)
-        >>> params = jnp.array([0.1, 2.0])
-        >>> updates, _ = tx.update(jnp.array([0.0, 3.0]), tx.init(params), params)
-        >>> [round(float(x), 3) for x in optax.apply_updates(params, updates)]
-        [0.0, 1.0]
-
-    References:
-        Wan, Wei and Zhang, "Efficient Adaptive Online Learning via Frequent Directions", IJCAI 2018.
-        `compensate` is from Feinberg et al., "Sketchy", 2023.
-    """
-    return _ada_fd("mirror descent", learning_rate, sketch_size, delta, compensate, decay, l1, l2)
-
-
-def ada_fd_dual_averaging(
-    learning_rate: optax.ScalarOrSchedule,
-    sketch_size: int = 20,
-    delta: Scalar = 1.0,
-    *,
-    compensate: bool = False,
-    decay: Scalar | None = None,
-    l1: Scalar = 0.0,
-    l2: Scalar = 0.0,
-) -> optax.GradientTransformationExtraArgs:
-    """Full-matrix AdaGrad from a sketch of each leaf's gradients, by dual averaging.
-
-    Each leaf keeps a Frequent Directions sketch S: a few rows for which SᵀS is near the sum of g gᵀ over all its
-    gradients. At step t, with x₁ the parameters at the first step:
-
-        H = delta I + (SᵀS)^½
-        x' = argmin  learning_rate (⟨Σg, x'⟩ + t l1 ‖x'‖₁ + t l2 ‖x'‖²/2) + ½ ‖x' - x₁‖²_H
-
-    The update is x' - x, so it always needs the parameters, and nothing later in a chain should rescale it. It keeps
-    two floats a weight beside the sketch.
-
-    Args:
-        learning_rate: A number, or a schedule of the step count.
-        sketch_size: τ, the floats kept for each weight. A leaf of d weights keeps at most d + 1, and more than 4,096
-            are refused.
-        delta: A hyperparameter to tune, unlike Adam's eps: outside the sketch, the gradient is divided by it. In
-            float32, H's eigenvalues are also kept above a thousandth of the smallest one along which the gradient is
-            more than rounding noise.
-        compensate: Whether to use H = (SᵀS + (Δ + delta²) I)^½, where Δ is what the sketch has dropped from each
-            direction. It is far less sensitive to `delta`.
-        decay: If given, SᵀS and Δ are multiplied by it before each step, which suits networks.
-        l1: The weight of a penalty that gives exact zeros. It costs a few τ × τ Gram matrices a step.
-        l2: The weight of a penalty that shrinks the parameters toward 0.
-
-    Returns:
-        An Optax gradient transformation.
-
-    Examples:
-        >>> tx, params = ab.ada_fd_dual_averaging(1.0, delta=5.0), jnp.zeros(2)
-        >>> updates, state = tx.update(jnp.array([3.0, 4.0]), tx.init(params), params)
-        >>> [round(float(x), 2) for x in updates]
-        [-0.3, -0.4]
-
-    References:
-        Wan, Wei and Zhang, "Efficient Adaptive Online Learning via Frequent Directions", IJCAI 2018.
-        `compensate` is from Feinberg et al., "Sketchy", 2023.
-    """
-    return _ada_fd("dual averaging", learning_rate, sketch_size, delta, compensate, decay, l1, l2)

@@ -31,11 +31,7 @@ def _map_arrays(
     if odd := old_arrays.keys() ^ trees.leaves_by_path(fresh).keys():
         raise ValueError(f"Leaf '{trees.name_of(min(odd))}' is in only one of `adam_state` and AdaBlock's state.")
 
-    def one(keys: jax.tree_util.KeyPath, array: jax.Array) -> jax.Array:
-        path = trees.path_of(keys)
-        return chains.placed_like(array, function(path, array, old_arrays[path]))
-
-    return jax.tree.map_with_path(one, fresh)
+    return trees.map_by_path(lambda path, new: chains.placed_like(new, function(path, new, old_arrays[path])), fresh)
 
 
 def _check_shapes(path: trees.Path, adams: tuple[int, ...], ours: tuple[int, ...]) -> None:

@@ -1,7 +1,7 @@
 """Pairs up the states of two optimizers, through their chains and wrappers."""
 
 import collections
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -57,6 +57,11 @@ def placed_like(fresh: jax.Array, value: jax.typing.ArrayLike) -> jax.Array:
     if checks.is_traced(value) or checks.is_traced(fresh) or not getattr(fresh, "committed", False):
         return value
     return jax.device_put(value, fresh.sharding)
+
+
+def with_arrays(fresh: trees.Tree, arrays: Mapping[trees.Path, jax.Array]) -> trees.Tree:
+    """`trees.with_leaves`, with each array placed like the one that it replaces."""
+    return jax.tree.map(placed_like, fresh, trees.with_leaves(fresh, arrays))
 
 
 def _copied(keys: jax.tree_util.KeyPath, old: jax.Array, new: jax.Array) -> jax.Array:

@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from adablock_optax._src import pickles
 from adablock_optax._src.basics import checks, states, trees
 from adablock_optax._src.basics.scopes import standard_promotion
-from adablock_optax._src.partitions import resolve
+from adablock_optax._src.inspection.given import Given
 from adablock_optax._src.partitions.layouts import Layout
+from adablock_optax._src.partitions.resolve import Partition
 from adablock_optax._src.rotation.state import RotationState, RotationStateV3
 from adablock_optax._src.solvers.problem import variance_of
 from adablock_optax._src.stages import history, moment_states
@@ -26,10 +28,10 @@ class _Leaf(NamedTuple):
     moment: jax.Array | Coded
 
 
-def _read(state: MomentsState, partition: resolve.Partition, names: str) -> tuple[dict[trees.Path, _Leaf], jax.Array]:
+def _read(state: MomentsState, given: Given, names: str) -> tuple[dict[trees.Path, _Leaf], jax.Array]:
     """The state's leaves by path, and whether its fingerprint is the partition's."""
     try:
-        leaves, moments, _, valid = moment_states.read(state, partition)
+        leaves, moments, _, valid = given.read(state)
     except (TypeError, ValueError) as error:
         raise type(error)(f"{names} do not go together. {error}") from None
     return {leaf.path: _Leaf(leaf.layout, moment) for leaf, moment in zip(leaves, moments, strict=True)}, valid
@@ -39,8 +41,8 @@ def _read(state: MomentsState, partition: resolve.Partition, names: str) -> tupl
 class _Migration:
     """Converts the states of a chain in its order. `precondition`'s needs the leaves of the moments before it."""
 
-    old: resolve.Partition
-    new: resolve.Partition
+    old: Given
+    new: Given
     gradients: dict[trees.Path, jax.Array]
     steps: jax.Array
     only_copies: bool
@@ -62,8 +64,8 @@ class _Migration:
     def rotation(self, old: RotationState, new: RotationState) -> RotationState:
         return RotationState(
             chains.filled(new.steps, states.unboxed(old.steps)),
-            _replaced(new.inputs, trees.leaves_by_path(old.inputs)),
-            _replaced(new.outputs, trees.leaves_by_path(old.outputs)),
+            chains.with_arrays(new.inputs, trees.leaves_by_path(old.inputs)),
+            chains.with_arrays(new.outputs, trees.leaves_by_path(old.outputs)),
             chains.carried_over(old.inner_state, new.inner_state, self.convert, self.steps),
         )
 
@@ -82,7 +84,7 @@ class _Migration:
             moments.append(jax.tree.map(chains.placed_like, fresh, moment_states.rescaled(moment, 1, self.same_blocks)))
         return moment_states.with_moments(new, moments)._replace(
             count=chains.filled(new.count, states.unboxed(old.count)),
-            mu=_replaced(new.mu, trees.leaves_by_path(old.mu)),
+            mu=chains.with_arrays(new.mu, trees.leaves_by_path(old.mu)),
             nu_scale=chains.filled(new.nu_scale, self.nu_scale(old)),
         )
 
@@ -100,7 +102,7 @@ class _Migration:
                 layout, moment = self.before[path]
                 peaks = regrouping.moved_peaks(trees.widened(peaks), moment, layout, self.after[path].layout)
                 moved[path] = jnp.where(self.same_blocks, peaks, 0)
-        return PreconditionState(_replaced(new.peaks, moved))
+        return PreconditionState(chains.with_arrays(new.peaks, moved))
 
     def check_leaves(self) -> None:
         kept = [path for path in self.after if path in self.before]
@@ -144,22 +146,13 @@ def _have_the_same_blocks(state: optax.OptState, new_state: optax.OptState) -> b
     return layouts(state) == layouts(new_state)
 
 
-def _replaced(fresh: trees.Tree, arrays: dict[trees.Path, jax.Array]) -> trees.Tree:
-    """The tree with those of its arrays replaced that have an entry."""
-
-    def replace(keys: jax.tree_util.KeyPath, array: jax.Array) -> jax.Array:
-        return chains.placed_like(array, arrays.get(trees.path_of(keys), array))
-
-    return jax.tree.map_with_path(replace, fresh)
-
-
 @standard_promotion
 def migrate(
     state: optax.OptState,
     new_state: optax.OptState,
     *,
-    old: resolve.Partition = None,
-    new: resolve.Partition = None,
+    old: Partition = None,
+    new: Partition = None,
     gradients: optax.Updates | None = None,
 ) -> optax.OptState:
     """The state with which another AdaBlock optimizer goes on from this one, with no jump in step size.
@@ -179,7 +172,8 @@ def migrate(
         state: The running optimizer's whole state. It may be the plain nested dict that msgpack or Orbax gives with no
             target, if the chain and the leaves are those of `new_state`.
         new_state: The new optimizer's `init(params)`. It must have the same `b1` and `b2`.
-        old: The running optimizer's partition. `block_size=n` is `fan_in(n)`, and None is the default.
+        old: The running optimizer's partition. `block_size=n, axes=axes` is `fan_in(n, axes=axes)`. None means
+            that it was given neither, or is `rotated_adam`.
         new: The new optimizer's. A wrong `old` or `new` raises. Under jit, only V's diagonal is then kept. Outside
             jit, neither is needed if the blocks and the leaves stay as they were.
         gradients: One gradient of the new model. Each added leaf's variance is then its mean square, and it takes
@@ -192,6 +186,7 @@ def migrate(
         >>> state = ab.migrate(state, tx.init(params), old=ab.fan_in(16), new=ab.fan_in(8))
     """
     _check_is_ours("new_state", new_state)
+    state = pickles.recognized(state)
     if restoring.is_plain(state):
         state = restoring.typed_like(new_state, state)
     _check_is_ours("state", state)
@@ -203,8 +198,7 @@ def migrate(
     else:
         steps = states.unboxed(states.find(state, RotationState)[0][1].steps)
     only_copies = old is None and new is None and _have_the_same_blocks(state, new_state)
-    old, new = (resolve.partition_from(None, partition) for partition in (old, new))
-    migration = _Migration(old, new, trees.leaves_by_path(gradients), steps, only_copies)
+    migration = _Migration(Given.of(old), Given.of(new), trees.leaves_by_path(gradients), steps, only_copies)
     return chains.carried_over(state, new_state, migration.convert, steps)
 
 

@@ -1,7 +1,6 @@
 """Brings the state of a rotation from format version 3 to today's."""
 
 import itertools
-import math
 from collections.abc import Iterator, Mapping
 
 import jax
@@ -13,7 +12,7 @@ from adablock_optax._src.basics import states, trees
 from adablock_optax._src.rotation import guards, state
 from adablock_optax._src.rotation.bases import Basis
 from adablock_optax._src.rotation.products import Products
-from adablock_optax._src.rotation.sides import NAMES, Frame
+from adablock_optax._src.rotation.sides import NAMES, Frame, Side
 from adablock_optax._src.rotation.state import RotationState, RotationStateV3
 from adablock_optax._src.switching import chains
 
@@ -46,7 +45,9 @@ def _rotation(old: RotationStateV3, fresh: RotationState) -> RotationState:
             axis, target = _axis_of(key), arrays[_axis_of(key)].get(path)
             frame = _frame(name, shape, old.bases[name], key)
             vectors, gram = (x.reshape(frame.count, 1, *x.shape[-2:]) for x in (vectors, gram))
-            if target is not None and state.used_slots(target) == math.ceil(2 * vectors.size / math.prod(shape)):
+            if target is not None and state.used_slots(target) == state.slots(
+                frame, Side(axis, frame.lengths[axis], 1)
+            ):
                 arrays[axis][path] = _packed(vectors, gram, level.ravel(), target)
             else:  # The long side of a stack of thin matrices is no longer rotated.
                 inner_state = _turned_back(inner_state, path, frame, axis, vectors)
@@ -72,7 +73,10 @@ def _packed(vectors: jax.Array, gram: jax.Array, level: jax.Array, like: jax.Arr
 def _frame(name: str, shape: tuple[int, ...], bases: Mapping[str, jax.Array], key: str) -> Frame:
     """The first way to see the leaf as matrices that gives the saved bases their keys and their shapes."""
     for role in _roles(shape, bases):
-        frame, own = Frame(shape, role, ()), {side: _read(array).shape for side, array in bases.items()}
+        frame, own = (
+            Frame(shape, role.inputs, role.outputs, role.groups),
+            {side: _read(array).shape for side, array in bases.items()},
+        )
         stack_shape = (*(shape[axis] for axis in role.stack), *role.groups[1:])
         if all(found == (*stack_shape, *[frame.lengths[_axis_of(side)]] * 2) for side, found in own.items()):
             return frame

@@ -11,10 +11,12 @@ import jax.numpy as jnp
 import optax
 from optax.contrib import MuonDimensionNumbers
 
-from adablock_optax._src.axes.muon import DimensionNumbers, matrices_by_leaf
+from adablock_optax._src.axes.muon import DimensionNumbers, matrices_by_leaf, passed_over
 from adablock_optax._src.axes.roles import Role
 from adablock_optax._src.basics import trees
-from adablock_optax._src.partitions.resolve import Partition, partition_and_axes, remarks, resolve_and_review
+from adablock_optax._src.inspection.given import Given
+from adablock_optax._src.partitions.choosers import Remark
+from adablock_optax._src.partitions.resolve import Leaf, Partition, remarks, resolve_and_review
 from adablock_optax._src.partitions.rules import Rule
 from adablock_optax._src.rotation import state as rotation_state
 from adablock_optax._src.rotation.sides import NAMES, Request, SidesName
@@ -110,15 +112,15 @@ def _real_leaves(params: trees.PyTree) -> trees.PyTree:
     """The tree that the optimizer sees: a complex leaf is two, as under `optax.contrib.split_real_and_imaginary`."""
     only_split = optax.contrib.split_real_and_imaginary(optax.GradientTransformation(lambda parts: parts, None))
 
-    def split(keys: jax.tree_util.KeyPath, leaf: object) -> trees.PyTree:
+    def split(path: trees.Path, leaf: object) -> trees.PyTree:
         dtype = trees.dtype_of(leaf)
         if dtype is None:
-            name = trees.name_of(trees.path_of(keys))
+            name = trees.name_of(path)
             raise TypeError(f"`params` must hold arrays, but has a {type(leaf).__name__} at '{name}'.")
         is_complex = jnp.issubdtype(dtype, jnp.complexfloating)
         return jax.eval_shape(only_split.init, leaf).inner_state if is_complex else leaf
 
-    return jax.tree.map_with_path(split, params)
+    return trees.map_by_path(split, params)
 
 
 def describe(
@@ -140,12 +142,12 @@ def describe(
         params: The parameters, or their shapes from `jax.eval_shape`. A complex leaf has a row for each part.
         partition: As given to the optimizer.
         block_size: As given to the optimizer.
-        axes: As given to `adablock_muon`, or to a rotated optimizer.
+        axes: As given to the optimizer.
         muon: True adds a column with the input and output axes of each leaf that `adablock_muon` orthogonalizes. If
             that has `muon_weight_dimension_numbers`, pass them here instead.
         nu_bits: As given to the optimizer.
-        rotate: The `sides` of a rotation, which adds a column and counts its bytes. It is `"outputs"` for
-            `rotated_adablock`. For `rotated_adam` it is `"both"`, with `partition=Diagonal()`.
+        rotate: The `sides` of a rotation, which adds a column and counts its bytes. `"outputs"` describes
+            `rotated_adablock`. `"both"` describes `rotated_adam`, which has no blocks, unless you ask for some.
         max_size: As given to the rotation.
 
     Examples:
@@ -154,35 +156,47 @@ def describe(
         bias    (10,)      Diagonal()                   1      10           80
         kernel  (100, 10)  Blocks(size=16, axis=-2)    16      70       40,000
         State: 40,080 bytes, 5.0 times Adam's 8,080.
-        >>> ab.describe({"wide": jnp.zeros((100, 50)), "thin": jnp.zeros((384, 8))}, ab.Diagonal(), rotate="both")
+        >>> ab.describe({"wide": jnp.zeros((100, 50)), "thin": jnp.zeros((384, 8))}, rotate="both")
         leaf  shape      rule        size  blocks  state bytes  rotated
         thin  (384, 8)   Diagonal()     1   3,072       39,936  8 outputs
         wide  (100, 50)  Diagonal()     1   5,000      140,000  100 inputs, 50 outputs
         State: 179,936 bytes, 2.8 times Adam's 64,576.
     """
-    params = _real_leaves(params)
-    partition, axes = partition_and_axes(block_size, partition, axes)
+    params, given, bits = _real_leaves(params), Given.of(partition, block_size, axes), encoding.checked_bits(nu_bits)
+    request = None if rotate is None else Request.checked(rotate, max_size, given.axes, name="rotate")
+    partition = given.partition_under(rotate)
     leaves = resolve_and_review(partition, params)
-    bits, rows = encoding.checked_bits(nu_bits), []
-    request = None if rotate is None else Request.checked(rotate, max_size, axes, name="rotate")
-    frames = request.frames(params) if request else {}
-    for (path, rule, layout), array in zip(leaves, jax.tree.leaves(params), strict=True):
-        dtype, weights = trees.float_dtype(path, array), math.prod(layout.shape)
-        floats, codes = (layout.slots + 1, 0) if bits == encoding.UNCODED else (2, encoding.slots(layout.size))
-        bytes_a_weight = floats * trees.state_dtype(dtype).itemsize + codes * bits // 8
-        for axis in request.wanted if request else ():
-            bytes_a_weight += rotation_state.bytes_a_weight(frames.get(path), axis, dtype)
-        sizes = weights * bytes_a_weight, weights * 2 * dtype.itemsize
-        rows.append(Row(trees.name_of(path), layout.shape, rule, layout.size, layout.count, *sizes))
-    notes = {path: "guess: " * is_guess + text for path, (text, is_guess) in remarks(partition, leaves).items()}
-    sides = {trees.name_of(path): own.sides for path, own in frames.items()}
-    lengths = {name: {NAMES[side.axis]: side.length for side in own} for name, own in sides.items()}
-    tiles = {name: {NAMES[side.axis]: side.tiles for side in own} for name, own in sides.items()}
-    description = Description(tuple(rows), notes, rotated=lengths if request else None, tiles=tiles)
-    if muon is False:
-        return description
-    by_leaf = zip(rows, matrices_by_leaf(None if muon is True else muon, axes, params), strict=True)
-    matrices = {row.path: own for row, own in by_leaf if own is not None}
-    groups = {path: own.groups[1] for path, own in matrices.items() if own.groups}
-    numbers = {path: own.numbers for path, own in matrices.items()}
-    return dataclasses.replace(description, orthogonalized=numbers, groups=groups)
+    rows = tuple(_row(*pair, bits, request) for pair in zip(leaves, jax.tree.leaves(params), strict=True))
+    description, doubts = Description(rows), dict[trees.Path, str]()
+
+    if request:
+        frames = request.frames(params)
+        doubts |= request.doubts(frames)
+        sides = {trees.name_of(path): frame.sides for path, frame in frames.items()}
+        lengths = {name: {NAMES[side.axis]: side.length for side in own} for name, own in sides.items()}
+        tiles = {name: {NAMES[side.axis]: side.tiles for side in own} for name, own in sides.items()}
+        description = dataclasses.replace(description, rotated=lengths, tiles=tiles)
+
+    if muon is not False:
+        arguments = None if muon is True else muon, given.axes, params
+        doubts |= passed_over(*arguments)
+        matrices = {row.path: own for row, own in zip(rows, matrices_by_leaf(*arguments), strict=True) if own}
+        numbers = {name: MuonDimensionNumbers(own.inputs, own.outputs) for name, own in matrices.items()}
+        groups = {name: own.groups[1] for name, own in matrices.items() if own.groups}
+        description = dataclasses.replace(description, orthogonalized=numbers, groups=groups)
+
+    found = {path: Remark(doubt, is_guess=True) for path, doubt in doubts.items()} | remarks(partition, leaves)
+    notes = {trees.name_of(path): "guess: " * is_guess + text for path, (text, is_guess) in found.items()}
+    return dataclasses.replace(description, notes=notes)
+
+
+def _row(leaf: Leaf, array: object, bits: int, request: Request | None) -> Row:
+    path, rule, layout = leaf
+    dtype, weights = trees.float_dtype(path, array), math.prod(layout.shape)
+    floats, codes = (layout.slots + 1, 0) if bits == encoding.UNCODED else (2, encoding.slots(layout.size))
+    bytes_a_weight = floats * trees.state_dtype(dtype).itemsize + codes * bits // 8
+    if request:
+        frame = request.frame(path, layout.shape)
+        bytes_a_weight += sum(rotation_state.bytes_a_weight(frame, axis, dtype) for axis in request.wanted)
+    sizes = weights * bytes_a_weight, weights * 2 * dtype.itemsize
+    return Row(trees.name_of(path), layout.shape, rule, layout.size, layout.count, *sizes)

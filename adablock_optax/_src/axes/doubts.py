@@ -25,8 +25,8 @@ def _is_convolution(module: str, window: Shape) -> bool:
     return "conv" in module.lower() or square or all(length in _USUAL_WINDOWS for length in window)
 
 
-def about_blocks(path: Path, shape: Shape) -> str | None:
-    """Why the blocks that `fan_in` guesses for a leaf of rank 2 or more may be wrong, or None."""
+def about_axes(path: Path, shape: Shape) -> str | None:
+    """Why the axes that are guessed for a leaf of rank 2 or more may be wrong, or None."""
     module, leaf = last_names(path)
     if leaf.isdigit():
         return "has a position and no name"

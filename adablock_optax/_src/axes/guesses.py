@@ -1,8 +1,8 @@
 """A leaf's inputs and outputs, guessed from the names and the shapes that Flax and Equinox give their layers."""
 
+from adablock_optax._src.axes.doubts import PROJECTIONS, Shape, last_names
 from adablock_optax._src.axes.roles import Matrix
 from adablock_optax._src.basics.trees import Path
-from adablock_optax._src.partitions.doubts import PROJECTIONS, Shape, last_names
 
 
 def input_axis(path: Path, shape: Shape) -> int | None:
