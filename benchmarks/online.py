@@ -140,7 +140,10 @@ def main() -> None:
     for title, stream in (("online regression", regression(2000)), ("online classification", real)):
         for rule in ("mirror descent", "dual averaging"):
             rows, panel = compare(stream, rule)
-            tables.setdefault(title, []).extend(rows)
+            for row in rows:
+                setting = {"rule": rule, "method": row["method"], "rate": row.pop("rate"), "delta": row.pop("delta")}
+                tables.setdefault(title, []).append(row)
+                tables.setdefault(f"{title}-settings", []).append(setting)
             panels.append(panel)
     results.save(args.results / "online.json", tables=tables, figures={"online": panels})
 

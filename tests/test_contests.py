@@ -113,7 +113,7 @@ def test_known_gains_are_found_whoever_climbs(tmp_path, options):
     result = run_formulas(tmp_path, field, lengths=(1 / 8, 1 / 4, 1 / 2, 1, 2, 4), **options)
     rows = tables.of(result)["toy"]
     assert [row["steps ÷ rival's"] for row in rows] == ["1", "0.333 ± 0.000", "1.429 ± 0.000", "not bracketed"]
-    assert [row["seeds ahead"] for row in rows[1:]] == ["3 of 3", "0 of 3", "0 of 3"]
+    assert [row["seeds ahead"] for row in rows[1:]] == ["3/3", "0/3", "0/3"]
 
 
 def test_the_share_of_a_known_gain_that_a_follower_keeps(tmp_path):
@@ -169,8 +169,9 @@ def test_a_real_contest_is_recorded_and_never_run_twice(tmp_path, monkeypatch):
     Runner(contest, TASK, tmp_path).run()
     result = results.read(tmp_path / "toy.json")
     adam, sgd = tables.of(result)["toy"]
-    assert (sgd["steps ÷ Adam's"], sgd["seeds ahead"]) == ("not bracketed", "0 of 3")
-    assert adam["ms a step"] > 0
+    assert (sgd["steps ÷ Adam's"], sgd["seeds ahead"]) == ("not bracketed", "0/3")
+    assert adam["time ÷ Adam's"] == "1"
+    assert result["entries"]["SGD"]["step seconds"] > 0
     assert result["entries"]["Adam"]["state bytes"] == 4 * (2 * (21 * 100 + 101 * 3) + 2)
     assert overview.whole_call(result, "SGD") == "optax.sgd(schedule, momentum=0.9)"
     assert all("test" not in run for run in recorded(tmp_path) if run["seed"] == 0)

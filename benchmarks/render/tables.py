@@ -94,7 +94,7 @@ def _against_the_rival(result: Result, name: str) -> dict[str, Any]:
     if name == rival:
         return {"seeds ahead": "", steps: "1", time: "1" if seconds else None}
     own, rivals = (losses_of(result["entries"][side])[result["contest"]["steps"]] for side in (name, rival))
-    cells = {"seeds ahead": f"{np.sum(np.less(own, rivals))} of {len(own)}", steps: "not bracketed"}
+    cells = {"seeds ahead": f"{np.sum(np.less(own, rivals))}/{len(own)}", steps: "not bracketed"}
     if found := steps_ratio(result, name):
         ratio, error = found[0], found[0] * found[1]
         decimals = 3 if error < 0.005 else 2
@@ -139,8 +139,9 @@ def _outcome(result: Result, name: str, matched: bool) -> dict[str, Any]:
         row["gain kept"] = _gain_kept(result, entry)
     if matched:
         row |= _against_the_rival(result, name) if about.get("goal") is None else _to_the_goal(result, name)
-    seconds, state = step_seconds(result, name), entry["state bytes"]
-    return row | {"ms a step": seconds and 1e3 * seconds, "state, kB": state and round(state / 1e3)}
+    elif seconds := step_seconds(result, name):
+        row["ms a step"] = 1e3 * seconds
+    return row | {"state, kB": entry["state bytes"] and round(entry["state bytes"] / 1e3)}
 
 
 def of(result: Result) -> dict[str, Table]:
