@@ -44,7 +44,7 @@ def trace_axes(f: Callable[..., trees.PyTree], params: trees.PyTree, /, *args: o
         **kwargs: Likewise.
 
     Returns:
-        An `Axes`, to give to `fan_in`, `adablock_muon` or `muon_dimension_numbers`.
+        An `Axes`, to pass as `axes` to an optimizer, `fan_in`, `describe` or `muon_dimension_numbers`.
 
     Examples:
         >>> def loss(params, tokens):

@@ -55,7 +55,7 @@ def rotate(
             with no tile shorter than the matrix's other side. The long side of a thin matrix is not rotated, which
             keeps its state in proportion. `describe(params, rotate=sides)` shows what is.
         axes: From `trace_axes`. Without them, the matrices and their sides are guessed from Flax's and Equinox's
-            names, as in `fan_in`.
+            names, as in `fan_in`. They do not reach `inner`, so give them to that too if it has blocks.
         precision: That of the rotation's matrix products, as in `jnp.matmul`. None follows JAX's setting, as the
             model's products do.
 
