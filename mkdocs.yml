@@ -46,6 +46,7 @@ nav:
       - benchmarks/niches.md
       - benchmarks/race.md
       - benchmarks/speed.md
+      - benchmarks/accelerator.md
       - benchmarks/paper.md
       - benchmarks/ada-fd.md
   - Reference:

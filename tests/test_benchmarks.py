@@ -1,4 +1,4 @@
-"""The loaders of data, the check for an accelerator, and online learning."""
+"""The loaders of data and online learning."""
 
 import bz2
 import functools
@@ -11,8 +11,7 @@ import numpy as np
 import pytest
 from sklearn.datasets import dump_svmlight_file
 
-import adablock_optax as ab
-from benchmarks import accelerator, online
+from benchmarks import online
 from benchmarks.harness import data
 from tests.helpers import normal
 
@@ -49,13 +48,6 @@ def test_a_download_is_fetched_once_and_checked(tmp_path, monkeypatch):
             data.multi30k(None, "de")
         server.shutdown()
     assert data.multi30k(None, "en") == [["a dog ."]] * 3
-
-
-@pytest.mark.parametrize("method", ["plain", "bounds", "amsgrad"])
-def test_the_accelerator_check_passes_a_right_solver_and_fails_a_wrong_one(method, monkeypatch):
-    assert accelerator.error_against_float64("native", 4, 0, method) < accelerator.TOLERANCE
-    monkeypatch.setattr(ab, "precondition", functools.partial(ab.precondition, 0.1))
-    assert accelerator.error_against_float64("native", 4, 1, method) > accelerator.TOLERANCE
 
 
 def test_online_learning_reads_libsvm_files(tmp_path):

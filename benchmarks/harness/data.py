@@ -4,7 +4,9 @@ import gzip
 import hashlib
 import sysconfig
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 
@@ -17,8 +19,6 @@ MULTI30K_URL = (
 )
 CIFAR_URL = "https://www.cs.toronto.edu/~kriz/cifar-100-binary.tar.gz"
 CIFAR_RECORD = 2 + 3 * 32 * 32
-FINEWEB_URL = "https://huggingface.co/datasets/kjj0/fineweb10B-gpt2/resolve/main/"
-FINEWEB_MAGIC, FINEWEB_HEADER = 20240520, 1024
 
 # Of the decompressed bytes, but for CIFAR's archive. CIFAR's subsets are hashed with their records sorted.
 SHA256 = {
@@ -123,20 +123,8 @@ def multi30k(folder: Path | None, language: str) -> list[list[str]]:
     return [_load(folder, name, MULTI30K_URL + name).decode().splitlines() for name in names]
 
 
-def python_source() -> np.ndarray:
-    """The top-level modules of this Python's standard library, about 4.5 MB, as ASCII codes."""
+def python_source(packages: Sequence[ModuleType] = ()) -> np.ndarray:
+    """The top-level modules of this Python's standard library, about 4.5 MB, and then whole packages, in ASCII."""
     modules = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
+    modules += [path for package in packages for path in sorted(Path(package.__path__[0]).rglob("*.py"))]
     return np.frombuffer("".join(path.read_text("utf-8") for path in modules).encode("ascii", "replace"), np.uint8)
-
-
-def fineweb(folder: Path | None) -> tuple[np.ndarray, np.ndarray]:
-    """FineWeb (Penedo et al., 2024) as GPT-2 tokens, in llm.c's format: a training shard, and the validation shard."""
-
-    def shard(name: str) -> np.ndarray:
-        path, content = _read(folder or _download(FINEWEB_URL + name), name)
-        header = np.frombuffer(content[:12].ljust(12), np.int32)
-        if header[0] != FINEWEB_MAGIC or len(content) != FINEWEB_HEADER + 2 * int(header[2]):
-            raise DataError(f"{path} is damaged: its header does not match its length. Delete it and fetch it again.")
-        return np.frombuffer(content, np.uint16, offset=FINEWEB_HEADER)
-
-    return shard("fineweb_train_000001.bin"), shard("fineweb_val_000000.bin")

@@ -1,12 +1,11 @@
 """A Transformer as language models are built today: RMSNorm, rotary positions, normalized queries and keys."""
 
-from pathlib import Path
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import scipy
 
 from benchmarks.harness import data
 from benchmarks.harness.training import Task
@@ -88,8 +87,10 @@ def on_source_code(width: int, batch_size: int = 32) -> Task:
     return Task(Transformer(128, width), train, validation, test, batch_size)
 
 
-def gpt2_small(folder: Path | None) -> Task:
-    """Twelve layers of width 768 in bfloat16, on FineWeb in batches of 16 windows of 1,024 tokens. It needs a GPU."""
-    train, held_out = (_windows(tokens, 1024) for tokens in data.fineweb(folder))
-    model = Transformer(50304, 768, layers=12, head_size=64, dtype=jnp.bfloat16)
-    return Task(model, {"text": train}, {"text": held_out[:1024]}, {"text": held_out[1024:2048]}, 16, chunk=16)
+def six_layers(small: bool = False) -> Task:
+    """Width 384 in bfloat16, in batches of 64 windows of 256 bytes. Three packages' source adds enough text."""
+    text, context = (data.python_source()[:20_000], 8) if small else (data.python_source([jax, np, scipy]), 256)
+    windows = np.random.default_rng(0).permutation(_windows(text, context))
+    test, validation, train = ({"text": part} for part in np.split(windows, [512, 1024]))
+    model = Transformer(128, *((16, 1, 8) if small else (384, 6, 64)), dtype=jnp.bfloat16)
+    return Task(model, train, validation, test, 64, chunk=32)
