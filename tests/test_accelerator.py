@@ -167,5 +167,5 @@ def test_a_build_that_hangs_is_ended(tmp_path, monkeypatch, capsys):
     (tmp_path / "python").write_text("#!/bin/sh\nsleep 500\n")
     (tmp_path / "python").chmod(0o755)
     monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
-    command.build_for_the_card(0.1)
+    command.build_solver("cuda", 0.1)
     assert "did not build" in capsys.readouterr().out
