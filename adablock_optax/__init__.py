@@ -34,7 +34,8 @@ from adablock_optax._src.stages.orthogonalize import orthogonalize
 from adablock_optax._src.stages.pending import Pending, check_pending
 from adablock_optax._src.stages.precondition import PreconditionState, precondition
 from adablock_optax._src.stages.slow_momentum import SlowMomentumState, add_slow_momentum
-from adablock_optax._src.switching import from_adam, migrate, to_adam
+from adablock_optax._src.switching.adam import from_adam, to_adam
+from adablock_optax._src.switching.migration import migrate
 
 __version__ = "0.1.0"
 

@@ -102,14 +102,18 @@ def test_describe_marks_what_a_rotation_or_muon_would_warn_of():
     assert "stacked kernels" in ab.describe(DOUBTFUL, ab.Diagonal(), muon=True).notes["experts/w"]
 
 
-@pytest.mark.parametrize("options", [{}, {"axes": {"kernel": ab.Matrix(1, 0)}}])
-def test_diagnostics_needs_no_partition_for_rotated_adam(options):
-    _, state = run(ab.rotated_adam(0.1, **options), {"kernel": correlated(5)})
-    expected = ab.diagnostics(state, partition=ab.Diagonal(), **options)
-    assert expected["kernel/rotated/condition"] == 1
-    chex.assert_trees_all_equal(ab.diagnostics(state, **options), expected)
+@pytest.fixture(scope="module")
+def rotated_adams_state():
+    return run(ab.rotated_adam(0.1), {"kept": correlated(5), "removed": correlated(5, seed=1)})[1]
+
+
+@pytest.mark.parametrize("options", [{}, {"axes": dict.fromkeys(["kept", "removed"], ab.Matrix(0, 1))}])
+def test_diagnostics_needs_no_partition_for_rotated_adam(rotated_adams_state, options):
+    expected = ab.diagnostics(rotated_adams_state, partition=ab.Diagonal(), **options)
+    assert expected["kept/rotated/condition"] == 1
+    chex.assert_trees_all_equal(ab.diagnostics(rotated_adams_state, **options), expected)
     with pytest.raises(ValueError, match="another partition"):
-        ab.diagnostics(state, block_size=16, **options)
+        ab.diagnostics(rotated_adams_state, block_size=16, **options)
 
 
 def test_blocks_under_a_rotation_of_both_sides_are_still_seen():
@@ -120,10 +124,9 @@ def test_blocks_under_a_rotation_of_both_sides_are_still_seen():
 
 
 @pytest.mark.parametrize("migrate", [ab.migrate, jax.jit(ab.migrate)], ids=["eager", "jit"])
-def test_migrate_needs_no_partition_to_change_the_leaves_of_rotated_adam(migrate):
-    tx = ab.rotated_adam(0.1)
-    _, state = run(tx, {"kept": correlated(5), "removed": correlated(5, seed=1)})
-    (old, *_), (new, *_) = state, migrate(state, tx.init({"kept": jnp.ones((8, 6)), "added": jnp.ones((4, 4))}))
+def test_migrate_needs_no_partition_to_change_the_leaves_of_rotated_adam(rotated_adams_state, migrate):
+    fresh = ab.rotated_adam(0.1).init({"kept": jnp.ones((8, 6)), "added": jnp.ones((8, 6))})
+    old, new = rotated_adams_state, migrate(rotated_adams_state, fresh)
     for field in ("inputs", "outputs", "mu", "nu"):
         before, after = (optax.tree.get(own, field) for own in (old, new))
         assert set(after) == {"kept", "added"}

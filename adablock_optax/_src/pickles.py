@@ -39,8 +39,6 @@ RELEASED_MODULES: dict[str, tuple[type, ...]] = {
     "_src.stages.slow_momentum": (SlowMomentumState,),
 }
 """The classes that released pickles look for in each module. These names are part of the format, and never change."""
-NEWER_CLASSES: tuple[type, ...] = (RotationState,)
-"""No pickle has named these by any module but the package."""
 
 
 def _open_version_3() -> None:
@@ -64,8 +62,7 @@ def recognized(state: Tree) -> Tree:
 def register() -> None:
     """Gives each class its public module, and makes it known under its released one, whether or not that exists."""
     _open_version_3()
-    for saved in NEWER_CLASSES:
-        saved.__module__ = PACKAGE
+    RotationState.__module__ = PACKAGE  # No pickle has named it by any other module.
     for released, classes in RELEASED_MODULES.items():
         name = PACKAGE
         for part in released.split("."):  # An import looks for each parent on its way.

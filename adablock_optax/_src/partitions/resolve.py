@@ -11,15 +11,7 @@ import optax
 from adablock_optax._src.axes import warning
 from adablock_optax._src.axes.roles import Axes, Role
 from adablock_optax._src.basics import checks, messages
-from adablock_optax._src.basics.trees import (
-    Path,
-    PyTree,
-    leaves_by_path,
-    name_of,
-    parameter_of,
-    path_of,
-    shape_of,
-)
+from adablock_optax._src.basics.trees import Path, PyTree, leaves_by_path, name_of, parameter_of, path_of, shape_of
 from adablock_optax._src.partitions.choosers import (
     DEFAULT_BLOCK_SIZE,
     ByPath,
