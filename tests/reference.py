@@ -196,7 +196,7 @@ def _turn(gram, basis):
     return turn + np.sin(angle) * angles / longest + (1 - np.cos(angle)) * square / longest**2
 
 
-def rotated_directions(gradients, sides, b1, b2, *, decay=None, every=1, tile=None, blocks=None, floor=FLOOR32):
+def rotated_directions(gradients, sides, b1, b2, *, decay=None, every=1, tile=None, blocks=None, floor=FLOOR32, tilt=0):
     """The rotation of docs/maths.md around Adam, for gradients `[steps, inputs, outputs]` with no spike and no zeros.
 
     With no `decay` it is an alias's: the momentum is turned, held and looks ahead, and V may have `blocks`. A side with
@@ -233,5 +233,9 @@ def rotated_directions(gradients, sides, b1, b2, *, decay=None, every=1, tile=No
         step = np.zeros(m.size)
         for block in blocks or singletons(shape):
             step[block] = solve(v[np.ix_(block, block)] / (1 - b2**t), ahead.ravel()[block], floor=floor)[0]
+        if tilt:
+            spectrum = np.diag(grams[1])
+            tilted = step.reshape(shape) / (spectrum / spectrum.mean() + 1e-3) ** tilt
+            step = tilted * np.linalg.norm(step) / np.linalg.norm(tilted)
         found.append(bases[0] @ step.reshape(shape) @ bases[1].T)
     return np.array(found)

@@ -47,6 +47,31 @@ def test_a_side_of_any_length_is_cut_into_nearly_equal_tiles(max_size, shape, ti
     assert step_errors(found, expected).max() < 1e-6
 
 
+@pytest.mark.parametrize(("shape", "tile"), [((8, 6), None), ((8, 7), 4)])
+def test_a_tilted_step_matches_the_reference(shape, tile, x64):
+    gradients = correlated(20, *shape).astype(float)
+    found, _ = run(ab.rotated_adam(-1.0, 0.8, 0.9, max_size=tile, tilt=0.3), gradients)
+    expected = reference.rotated_directions(gradients, "both", 0.8, 0.9, tile=tile, floor=0, tilt=0.3)
+    assert step_errors(found, expected).max() < 1e-6
+
+
+@pytest.mark.parametrize("leaves", [3, 17])
+def test_each_leaf_of_a_stack_keeps_its_own_moments_and_one_with_no_gradient_is_left_alone(leaves, x64):
+    tx, names = ab.rotated_adam(-1.0, 0.8, 0.9), [f"layer{index}" for index in range(leaves)]
+    gradients = {name: normal(6, 4, 3, seed=seed).astype(float) for seed, name in enumerate(names)}
+    steps = [{name: {"kernel": own[step]} for name, own in gradients.items()} for step in range(6)]
+    state = start = tx.init(steps[0] | {"idle": {"kernel": jnp.ones((4, 3))}})
+    update = jax.jit(tx.update)
+    for step in steps:
+        found, state = update(step | {"idle": {"kernel": None}}, state)
+    assert found["idle"] == {"kernel": None}
+    chex.assert_trees_all_equal_shapes_and_dtypes(state, start)
+    assert optax.tree.get(state, "fingerprint") == optax.tree.get(start, "fingerprint")
+    for name, own in gradients.items():
+        expected = reference.rotated_directions(own, "both", 0.8, 0.9, floor=0)[-1]
+        np.testing.assert_allclose(found[name]["kernel"], expected, rtol=0, atol=1e-6)
+
+
 def test_the_bases_reach_the_eigenvectors_and_diagnostics_says_so():
     left, right = (np.linalg.qr(normal(5, 5, seed=seed))[0] for seed in (1, 2))
     gradients = (left * 2.0 ** np.arange(5)) @ normal(400, 5, 5) @ (right * 2.0 ** np.arange(5)).T
@@ -163,6 +188,12 @@ def test_rotated_adam_calls_nothing_native():
 def test_a_bad_argument_is_named(argument, value):
     with pytest.raises((TypeError, ValueError), match=f"`{argument}`"):
         ab.rotate(**{"inner": optax.identity(), argument: value})
+
+
+@pytest.mark.parametrize("tilt", [-0.1, 2, "yes"])
+def test_a_bad_tilt_is_named(tilt):
+    with pytest.raises((TypeError, ValueError), match="`tilt`"):
+        ab.rotated_adam(0.1, tilt=tilt)
 
 
 def test_a_state_from_other_sides_is_refused_by_the_leafs_name():

@@ -134,16 +134,20 @@ def of_low_rank(rng, gradients):
     return np.float32(np.concatenate([projector(part.shape[1]) @ part @ projector(part.shape[2]) for part in parts]))
 
 
-@both_aliases
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("rotated_adablock", {}), ("rotated_adam", {}), ("rotated_adam", {"tilt": 0.5})],
+    ids=["rotated_adablock", "rotated_adam", "tilted"],
+)
 @pytest.mark.parametrize("every", [1, 10])
 @pytest.mark.matrix
-def test_every_step_is_bounded_whatever_the_gradients_decays_and_edits(name, every):
+def test_every_step_is_bounded_whatever_the_gradients_decays_and_edits(name, options, every):
     """The bound of docs/maths.md on a rotated step."""
     rng, shape, steps = np.random.default_rng(every), (12, 7), 120
 
     @jax.jit
     def go_on(b1, b2, state, gradients):
-        tx = make(name, None, 1.0, b1=b1, b2=b2, every=every, nesterov=False)
+        tx = make(name, None, 1.0, b1=b1, b2=b2, every=every, nesterov=False, **options)
         return jax.lax.scan(lambda state, g: tx.update(g, state)[::-1], state, gradients)
 
     for edit_name, edit in [*EDITS.items()] * 6:
@@ -218,6 +222,8 @@ def rounded_products(request, monkeypatch):
             return jnp.einsum(subscripts, *operands)
 
     monkeypatch.setattr(products, "jnp", Rounding())
+    if request.param:
+        monkeypatch.setattr(products, "platform_dependent", lambda operand, cpu, default: default(operand))
     monkeypatch.setattr(products.Products, "__eq__", object.__eq__)  # So that no compiled step is used again.
     return request.param
 
@@ -231,10 +237,5 @@ def test_weights_do_not_drift_along_directions_that_have_no_gradient(name, featu
     kernels, truth = regression(getattr(ab, name)(0.01), inputs, lambda step: 1, steps=10_000)
     drift = rms(unseen @ kernels)
     assert np.mean((inputs @ (kernels[-1] - truth)) ** 2) < 0.015
-    if name == "rotated_adablock" and rounded_products:  # Blocks take rounding for signal, with a rotation or without.
-        rounding = optax.stateless(lambda gradient, _: jax.lax.reduce_precision(gradient, 8, rounded_products))
-        plain = optax.chain(rounding, ab.adablock(0.01, 0.95, 0.95, nesterov=True))
-        assert drift[-1] < 1.5 * rms(unseen @ regression(plain, inputs, lambda step: 1, steps=10_000)[0][-1]) + 0.02
-    else:
-        assert drift.max() < 0.05
-        assert drift[-1] < 1.1 * drift[4] + 0.005
+    assert drift.max() < 0.05
+    assert drift[-1] < 1.1 * drift[4] + 0.005

@@ -10,6 +10,7 @@ import optax
 from adablock_optax._src.aliases.arguments import documented
 from adablock_optax._src.aliases.chain import Averages, Blocking, Mask, Stage, WeightDecay, optimizer
 from adablock_optax._src.axes.roles import Role
+from adablock_optax._src.basics import checks
 from adablock_optax._src.basics.checks import Scalar
 from adablock_optax._src.partitions.resolve import Partition
 from adablock_optax._src.partitions.rules import Diagonal
@@ -89,6 +90,7 @@ def rotated_adam(
     precision: jax.lax.PrecisionLike = None,
     nesterov: bool = True,
     mu_dtype: jax.typing.DTypeLike | None = None,
+    tilt: Scalar | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Adam in the eigenbases of both sides of each matrix, which is the idea of SOAP.
 
@@ -107,6 +109,9 @@ def rotated_adam(
 
     Args:
         b2: The decay rate of the second moment, and of G Gᵀ and GᵀG.
+        tilt: Moves each matrix's step toward the outputs whose gradients vary least, and keeps its length. Each rotated
+            output's step is divided by its variance to this power. 0.15 saves steps on Transformers, and raised the
+            loss of an autoencoder and of a CNN. None means 0.
 
     Examples:
         >>> tx, params = ab.rotated_adam(0.01), {"kernel": jnp.ones((16, 8))}
@@ -118,14 +123,21 @@ def rotated_adam(
         Vyas et al., "SOAP: Improving and Stabilizing Shampoo using Adam", 2024.
         Lin et al., "Understanding and Improving Shampoo and SOAP via Kullback-Leibler Minimization", 2025.
     """
+    if tilt is not None:
+        checks.decay_rate("tilt", tilt)
     averages = Averages(b1, b2, nesterov, mu_dtype=mu_dtype)
     blocking = Blocking.of(axes, block_size=None, partition=Diagonal())
-    rotate = _rotation(Request.checked("both", max_size, blocking.axes), Reader(b2, mu_dtype), every, precision)
+    moments = Reader(b2, mu_dtype, is_diagonal=True)
+    rotate = _rotation(Request.checked("both", max_size, blocking.axes), moments, every, precision, tilt)
     return optimizer(learning_rate, weight_decay, mask, averages, blocking, eps, rotation=rotate)
 
 
 def _rotation(
-    request: Request, moments: Reader, every: int | jax.Array, precision: jax.lax.PrecisionLike
+    request: Request,
+    moments: Reader,
+    every: int | jax.Array,
+    precision: jax.lax.PrecisionLike,
+    tilt: Scalar | None = None,
 ) -> Callable[[Stage], Stage]:
     """Puts a block step under a rotation that turns its momentum, and whose Gram matrices decay as its V does."""
-    return lambda inner: rotation(inner, request, moments.b2, every, precision, moments)
+    return lambda inner: rotation(inner, request, moments.b2, every, precision, moments, tilt)

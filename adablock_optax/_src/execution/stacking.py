@@ -12,8 +12,11 @@ FEWEST_SHARING_A_KERNEL = 16
 
 def stacked(arrays: list[jax.Array], dtype: jax.typing.DTypeLike) -> jax.Array:
     """What `jnp.stack` gives."""
-    stack = jnp.stack(arrays, dtype=dtype)
-    return _worked_out(stack) if _is_long(stack) else stack
+    if sharding.auto_devices(arrays[0]) > 1 and not _is_long(arrays):  # Flattening would gather a sharded array.
+        return jnp.stack(arrays, dtype=dtype)
+    # A CPU copies flat arrays several times faster than those with a short last axis.
+    flat = jax.lax.concatenate([jax.lax.reshape(array, (array.size,)).astype(dtype) for array in arrays], 0)
+    return (_worked_out(flat) if _is_long(arrays) else flat).reshape(len(arrays), *arrays[0].shape)
 
 
 def unstacked(stack: jax.Array) -> list[jax.Array]:
@@ -25,9 +28,11 @@ def unstacked(stack: jax.Array) -> list[jax.Array]:
     return [_at(stack, base, digits[index // base], digits[index % base]) for index in range(len(stack))]
 
 
-def _is_long(stack: jax.Array) -> bool:
+def _is_long(stack: jax.Array | list[jax.Array]) -> bool:
     """On a mesh no stack counts as long, since a slice at an unknown index would gather it."""
-    return len(stack) >= FEWEST_SHARING_A_KERNEL and not sharding.on_auto_mesh(stack)
+    return len(stack) >= FEWEST_SHARING_A_KERNEL and not sharding.on_auto_mesh(
+        stack if isinstance(stack, jax.Array) else stack[0]
+    )
 
 
 def _worked_out(stack: jax.Array) -> jax.Array:

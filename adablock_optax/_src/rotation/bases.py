@@ -12,8 +12,9 @@ import jax
 import jax.numpy as jnp
 
 from adablock_optax._src.basics.arithmetic import ratio, root
+from adablock_optax._src.basics.checks import Scalar
 from adablock_optax._src.rotation.products import Products, row_times
-from adablock_optax._src.rotation.sides import OTHER
+from adablock_optax._src.rotation.sides import INPUTS, OTHER
 
 DAMPING = 0.3
 """Shortens the turn between two directions of nearly equal variance, which need not be told apart."""
@@ -22,6 +23,8 @@ LONGEST_TURN = 0.75
 POWER_STEPS = 3
 FLOOR = 1e-12
 """Is added to every variance, in units of their mean. What lies under it is rounding error."""
+TILT_FLOOR = 1e-3
+"""In units of the mean variance. Outputs that vary less than this are not told apart by the tilt."""
 
 
 class Basis(NamedTuple):
@@ -119,6 +122,19 @@ def _longest_angle(square: jax.Array) -> jax.Array:
         length = root(jnp.square(image).sum(-1, keepdims=True))
         vector = image / jnp.maximum(length, FLOOR)
     return root(length)[..., None]
+
+
+def tilted(directions: jax.Array, spectrum: jax.Array, outputs: int, power: Scalar) -> jax.Array:
+    """Moves a step toward the outputs whose gradients vary least, and keeps its length.
+
+    Column j of each matrix is multiplied by (dⱼ / mean d + TILT_FLOOR) ** -power, where d is the `spectrum`. The mean
+    is over so many `outputs`, which leaves out any zeros that fill the last tile.
+    """
+    shares = _shares(spectrum.reshape(len(spectrum), -1))
+    weights = (shares * outputs + TILT_FLOOR) ** -jnp.asarray(power, shares.dtype)
+    squares = jnp.square(directions).sum(INPUTS)
+    gain = root(ratio(squares.sum(1), (squares * weights**2).sum(1)))
+    return directions * (gain[:, None] * weights)[:, None, :]
 
 
 def misfit(gram: jax.Array) -> jax.Array:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from adablock_optax._src.basics.arithmetic import ratio, root
-from adablock_optax._src.rotation.products import Products, row_times
+from adablock_optax._src.rotation.products import LOW_PART, Products, row_times
 from adablock_optax._src.rotation.sides import INPUTS, OUTPUTS
 
 SPIKE = 10
@@ -54,26 +54,42 @@ def tamed(gradient: jax.Array, level: jax.Array, decay: jax.Array) -> Tamed:
     return Tamed(ratio(gradient, unit), unit * factor[:, None, None], jnp.where(largest > 0, new_level, level))
 
 
-def noise_share(gradient_dtype: np.dtype, dtype: np.dtype, products: Products) -> jax.Array:
-    """What `above_noise` takes, for a gradient that comes in one dtype and is rotated in another."""
-    rounding = jnp.maximum(products.rounding(dtype), float(jnp.finfo(gradient_dtype).eps) / 2)
-    return jnp.maximum(ROUNDING_NOISE * rounding, ARITHMETIC_NOISE * float(jnp.finfo(dtype).eps))
+def above_noise(
+    rotated: jax.Array, gradient: jax.Array, bases: Mapping[int, jax.Array], given_in: np.dtype, products: Products
+) -> jax.Array:
+    """The rotated gradient, with 0 for each entry that is under a small share of its size with no cancellation.
 
-
-def above_noise(rotated: jax.Array, gradient: jax.Array, bases: Mapping[int, jax.Array], share: jax.Array) -> jax.Array:
-    """The rotated gradient, with 0 for each entry that is under `share` of its size with no cancellation.
-
-    Along a direction that has no gradient, only rounding errors are left, and Adam would make full steps of them.
-    The squared sizes are (L²)ᵀ G² R², with every square taken by entry. G² is replaced by the product of its rows' and
-    its columns' sums over its total, so that this takes no product of matrices.
+    Along a direction that has no gradient, only rounding errors are left, and Adam would make full steps of them. The
+    share follows the coarser rounding: that of the products, or that of the dtype which the gradient was `given_in`.
     """
-    squares = jnp.square(jax.lax.stop_gradient(gradient))
+    sizes = _uncancelled(*jax.lax.stop_gradient((gradient, bases)))
+
+    def share(rounding: jax.Array) -> jax.Array:
+        rounding = jnp.maximum(rounding, float(jnp.finfo(given_in).eps) / 2)
+        return jnp.maximum(ROUNDING_NOISE * rounding, ARITHMETIC_NOISE * float(jnp.finfo(rotated.dtype).eps))
+
+    rounding = products.rounding(rotated.dtype)
+    if products.keeps_span:
+        # The basis's rounding errors are the same in every row, and so are dropped a whole column at a time.
+        lengths = jnp.sqrt(jnp.square(jax.lax.stop_gradient(rotated)).sum(INPUTS))
+        least = share(rounding) * jnp.sqrt(sizes[INPUTS].sum(1, keepdims=True) * sizes[OUTPUTS])
+        rotated, rounding = jnp.where((lengths < least)[:, None, :], 0, rotated), rounding * LOW_PART
+    least = share(rounding) * jnp.sqrt(sizes[INPUTS])[:, :, None] * jnp.sqrt(sizes[OUTPUTS])[:, None, :]
+    return jnp.where(jnp.abs(rotated) < least, 0, rotated)
+
+
+def _uncancelled(gradient: jax.Array, bases: Mapping[int, jax.Array]) -> dict[int, jax.Array]:
+    """A vector for each side, whose outer product is the rotated gradient's squared size if nothing cancelled.
+
+    That size is (L²)ᵀ G² R², with every square taken by entry. G² is replaced by the product of its rows' and its
+    columns' sums over its total, so that this takes no product of matrices.
+    """
+    squares = jnp.square(gradient)
     sums = {INPUTS: squares.sum(OUTPUTS), OUTPUTS: squares.sum(INPUTS)}
     sums[OUTPUTS] = ratio(sums[OUTPUTS], sums[OUTPUTS].sum(1, keepdims=True))
-    for axis, basis in jax.lax.stop_gradient(bases).items():
+    for axis, basis in bases.items():
         sums[axis] = row_times(sums[axis].reshape(basis.shape[:-1]), jnp.square(basis)).reshape(sums[axis].shape)
-    least = share * jnp.sqrt(sums[INPUTS])[:, :, None] * jnp.sqrt(sums[OUTPUTS])[:, None, :]
-    return jnp.where(jnp.abs(rotated) < least, 0, rotated)
+    return sums
 
 
 def confined(update: jax.Array, gradient: jax.Array) -> jax.Array:

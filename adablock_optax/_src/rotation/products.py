@@ -9,23 +9,37 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.lax import platform_dependent
 
 from adablock_optax._src.basics import messages
+from adablock_optax._src.basics.arithmetic import leading_bits
 from adablock_optax._src.execution import spreading
 from adablock_optax._src.rotation.sides import INPUTS
 
 PROBE_SIZE = 64
 """A GPU takes far smaller products in a plain loop, which does not round as its matrix units do."""
+HIGH_BITS = 7
+"""Every device reads so many bits of an operand's fraction exactly."""
+LOW_PART = 2.0**-HIGH_BITS
+"""The most that the other bits add, as a share of the whole."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Products:
-    """Takes products at one precision. None is JAX's own, at the time of tracing."""
+    """Takes products at one precision.
+
+    Attributes:
+        precision: None is JAX's own, at the time of tracing.
+        keeps_span: Whether the columns of X R must stay within the span of X's. Rounding R keeps them there, but
+            rounding X does not, and a block would take what lies outside for a weak signal. So on a device that may
+            round, X's high and low bits each get a product.
+    """
 
     precision: jax.lax.PrecisionLike
+    keeps_span: bool = False
 
     @classmethod
-    def checked(cls, precision: jax.lax.PrecisionLike) -> "Products":
+    def checked(cls, precision: jax.lax.PrecisionLike, keeps_span: bool = False) -> "Products":
         """From the argument as the user gave it."""
         square = jax.ShapeDtypeStruct((2, 2), np.float32)
         try:
@@ -34,7 +48,7 @@ class Products:
             raise ValueError(
                 f"`precision` must be one that jnp.matmul takes, such as 'highest', got {messages.shown(precision)}."
             ) from None
-        return cls(tuple(precision) if isinstance(precision, list) else precision)
+        return cls(tuple(precision) if isinstance(precision, list) else precision, keeps_span)
 
     def of(self, subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
         """The product that `jnp.einsum` would give. On a mesh, each device works out a part of it."""
@@ -58,7 +72,17 @@ class Products:
         cut, square = _in_tiles(matrices, axis, squares.shape[1]), "ctji" if back else "ctij"
         if axis == INPUTS:
             return self.of(f"{square},ctio->ctjo", squares, cut).reshape(matrices.shape)
-        return self.of(f"coti,{square}->ctoj", cut, squares).swapaxes(1, 2).reshape(matrices.shape)
+
+        def whole(cut: jax.Array) -> jax.Array:
+            return self.of(f"coti,{square}->ctoj", cut, squares).swapaxes(1, 2).reshape(matrices.shape)
+
+        def in_two_parts(cut: jax.Array) -> jax.Array:
+            high = leading_bits(cut, HIGH_BITS)
+            return whole(high) + whole(cut - high)
+
+        if back or not self.keeps_span or cut.dtype != np.float32:
+            return whole(cut)
+        return platform_dependent(cut, cpu=whole, default=in_two_parts)
 
     def turn(self, matrices: jax.Array, bases: Mapping[int, jax.Array], back: bool = False) -> jax.Array:
         """Lᵀ X R, with the bases of whichever sides are rotated. With `back`, L X Rᵀ."""

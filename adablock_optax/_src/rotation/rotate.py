@@ -13,6 +13,7 @@ from adablock_optax._src.basics import checks, messages, trees
 from adablock_optax._src.basics.checks import Scalar
 from adablock_optax._src.basics.scopes import standard_promotion
 from adablock_optax._src.rotation import momentum, state, step
+from adablock_optax._src.rotation.inner import Rotated, by_leaves, by_stacks
 from adablock_optax._src.rotation.products import Products
 from adablock_optax._src.rotation.sides import NAMES, Frame, Request, SidesName
 from adablock_optax._src.rotation.stacks import Arrays, Stack, stacks_of
@@ -86,12 +87,18 @@ def rotation(
     every: int | jax.Array,
     precision: jax.lax.PrecisionLike,
     moments: momentum.Reader | None = None,
+    tilt: Scalar | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """`rotate`. With `moments`, `inner` is `scale_by_adablock`, and its momentum is turned with the bases."""
+    """`rotate`, and what only the aliases have.
+
+    With `moments`, `inner` is `scale_by_adablock`, and its momentum is turned with the bases. `tilt` is the power in
+    `bases.tilted`.
+    """
     checks.whole_number("every", every, 1)
     interval = None if not checks.is_traced(every) and every == 1 else every
-    inner, products = optax.with_extra_args_support(inner), Products.checked(precision)
-    stage = _Rotation(inner, request, decay, interval, products, moments)
+    inner = optax.with_extra_args_support(inner)
+    products = Products.checked(precision, keeps_span=moments is not None and not moments.is_diagonal)
+    stage = _Rotation(inner, request, decay, interval, products, moments, tilt)
     return warning.given_once(optax.GradientTransformationExtraArgs(stage.init, stage.update))
 
 
@@ -105,6 +112,7 @@ class _Rotation:
     every: int | jax.Array | None
     products: Products
     moments: momentum.Reader | None
+    tilt: Scalar | None
 
     @standard_promotion
     def init(self, params: optax.Params) -> RotationState:
@@ -128,36 +136,31 @@ class _Rotation:
         frames, gradients = self.request.frames(updates), trees.leaves_by_path(updates)
         stacks = stacks_of(frames, gradients)
 
-        # Into the rotated coordinates.
         with jax.named_scope("rotate"):
-            state, rotated, memos = self._enter(stacks, frames, gradients, state)
-            # The aliases never read the parameters, so outside jit they are spared the rotation of those.
-            weights, turned = trees.leaves_by_path(params), dict[trees.Path, jax.Array]()
-            for stack, memo in zip(stacks, memos, strict=True):
-                if params is not None and not self.moments:
-                    turned |= step.rotated_params(stack, self.products, stack.own(weights), memo)
-        updates = trees.with_leaves(trees.map_by_path(_widened, updates), rotated)
-        params = None if self.moments else trees.with_leaves(trees.map_by_path(_widened, params), turned)
+            state, rotated = self._enter(stacks, frames, gradients, state)
+            params = None if self.moments else self._rotated_params(params, rotated)  # The aliases never read them.
 
-        directions, inner_state = self.inner.update(updates, state.inner_state, params, **extra_args)
-        check_solved("rotate", directions)
+        def update(updates: optax.Updates, state: optax.OptState) -> tuple[optax.Updates, optax.OptState]:
+            return self.inner.update(updates, state, params, **extra_args)
 
-        # And back.
-        found = trees.leaves_by_path(directions)
+        run = by_stacks if self.moments and self.moments.is_diagonal else by_leaves
+        outcome = run(update, rotated, trees.map_by_path(_widened, updates), state.inner_state)
+
+        found = trees.leaves_by_path(outcome.updates)
         with jax.named_scope("rotate"):
-            for stack, memo in zip(stacks, memos, strict=True):
-                found |= step.leave(stack, self.products, stack.own(found), memo, stack.own(gradients))
+            for (stack, leaves, memo), directions in zip(rotated, outcome.directions, strict=True):
+                found |= step.leave(stack, self.products, directions, memo, self.tilt, leaves.gradients)
         found = {path: own.astype(trees.dtype_of(gradients.get(path, own))) for path, own in found.items()}
-        return trees.with_leaves(directions, found), state._replace(inner_state=inner_state)
+        return trees.with_leaves(outcome.updates, found), state._replace(inner_state=outcome.state)
 
     def _enter(
         self, stacks: tuple[Stack, ...], frames: Mapping[trees.Path, Frame], gradients: Arrays, old: RotationState
-    ) -> tuple[RotationState, Arrays, list[step.Memo]]:
-        """The state with its new bases, the rotated gradients, and what the way back needs."""
+    ) -> tuple[RotationState, list[Rotated]]:
+        """The state with its new bases, and each stack in those."""
         stored = self._checked(old, frames, gradients)
         new = old._replace(steps=jnp.asarray(optax.safe_increment(old.steps)))
         if not stacks:
-            return new, {}, []
+            return new, []
         momenta: Sequence[momentum.Momenta | None] = [None] * len(stacks)
         if self.moments:
             momenta = self.moments.read(old.inner_state, stacks)
@@ -165,13 +168,20 @@ class _Rotation:
             step.Leaves(stack.own(gradients), {x.axis: stack.own(stored[x.axis]) for x in stack.frame.sides}, own)
             for stack, own in zip(stacks, momenta, strict=True)
         ]
-        leaves, memos = step.enter(stacks, self.products, leaves, step.Scalars(new.steps, self.decay, self.every))
+        entered = step.enter(stacks, self.products, leaves, step.Scalars(new.steps, self.decay, self.every))
         for axis, name in NAMES.items():
-            arrays = {path: array for own in leaves for path, array in own.stored.get(axis, {}).items()}
+            arrays = {path: array for own, _ in entered for path, array in own.get(axis, {}).items()}
             new = new._replace(**{name: trees.with_leaves(getattr(old, name), arrays)})
-        if turned := {path: mu for own in leaves if own.momenta for path, mu in own.momenta.mu.items()}:
-            new = new._replace(inner_state=momentum.written(old.inner_state, turned))
-        return new, {path: rotated for own in leaves for path, rotated in own.gradients.items()}, memos
+        return new, list(map(Rotated, stacks, leaves, (memo for _, memo in entered)))
+
+    def _rotated_params(self, params: optax.Params | None, rotated: list[Rotated]) -> optax.Params | None:
+        if params is None:
+            return None
+        params = trees.map_by_path(_widened, params)
+        weights = trees.leaves_by_path(params)
+        for stack, _, memo in rotated:
+            weights |= step.rotated_params(stack, self.products, stack.own(weights), memo)
+        return trees.with_leaves(params, weights)
 
     def _checked(self, old: RotationState, frames: Mapping[trees.Path, Frame], gradients: Arrays) -> dict[int, Arrays]:
         """The state's arrays, once they are known to suit the gradients."""

@@ -39,12 +39,13 @@ class Stack:
         return self.frame.count * len(self.paths)
 
     def matrices(self, leaves: Arrays) -> jax.Array:
-        """From arrays that are shaped like the leaves, to `[count, inputs, outputs]`."""
-        by_leaf = jax.vmap(self.frame.as_matrices, out_axes=1)(self._joined(leaves))
+        """From arrays that are shaped like the leaves, or have one slot besides, to `[count, inputs, outputs]`."""
+        joined = self._joined(leaves).reshape(len(self.paths), *self.frame.shape)
+        by_leaf = jax.vmap(self.frame.as_matrices, out_axes=1)(joined)
         return spreading.spread(by_leaf.reshape(self.count, *by_leaf.shape[2:]))
 
     def leaves(self, matrices: jax.Array, like: Arrays) -> dict[trees.Path, jax.Array]:
-        """The inverse of `matrices`. Each leaf is sharded as its entry in `like`."""
+        """The inverse of `matrices`. Each leaf has the shape, the dtype and the sharding of its entry in `like`."""
         by_leaf = matrices.reshape(self.frame.count, len(self.paths), *matrices.shape[1:])
         return self._parted(jax.vmap(self.frame.as_leaf, in_axes=1)(by_leaf), like)
 
@@ -56,10 +57,9 @@ class Stack:
 
     def written(self, basis: Basis, level: jax.Array, like: Arrays) -> dict[trees.Path, jax.Array]:
         """The inverse of `read`. `like` has the arrays that these replace."""
-        old = like[self.paths[0]]
-        rows = state.packed(basis, level, old.size // self.frame.count)
+        rows = state.packed(basis, level, like[self.paths[0]].size // self.frame.count)
         by_leaf = rows.reshape(self.frame.count, len(self.paths), -1).swapaxes(0, 1)
-        return self._parted(by_leaf.reshape(-1, *old.shape), like)
+        return self._parted(by_leaf, jax.tree.map(trees.widened, like))
 
     def own(self, arrays: Arrays) -> dict[trees.Path, jax.Array]:
         """Only those of this stack's leaves."""
@@ -69,8 +69,9 @@ class Stack:
         return stacking.stacked([arrays[path] for path in self.paths], self.dtype)
 
     def _parted(self, joined: jax.Array, like: Arrays) -> dict[trees.Path, jax.Array]:
+        joined = joined.reshape(len(self.paths), *like[self.paths[0]].shape)
         parts = zip(self.paths, stacking.unstacked(joined), strict=True)
-        return {path: spreading.gathered_like(part, like[path]) for path, part in parts}
+        return {path: spreading.gathered_like(part.astype(like[path].dtype), like[path]) for path, part in parts}
 
 
 def stacks_of(frames: Mapping[trees.Path, Frame], gradients: Arrays) -> tuple[Stack, ...]:

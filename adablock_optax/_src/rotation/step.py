@@ -6,41 +6,49 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
+from jax.sharding import AbstractMesh, PartitionSpec
 
 from adablock_optax._src.basics.checks import Scalar
 from adablock_optax._src.basics.scopes import standard_promotion
 from adablock_optax._src.execution import explicit_axes, spreading
 from adablock_optax._src.rotation import bases, guards
 from adablock_optax._src.rotation.bases import Bases
-from adablock_optax._src.rotation.momentum import Momenta
+from adablock_optax._src.rotation.momentum import Momenta, Moments
 from adablock_optax._src.rotation.products import Products
+from adablock_optax._src.rotation.sides import INPUTS, OUTPUTS
 from adablock_optax._src.rotation.stacks import Arrays, Stack
 
 FIRST_STEPS = 80
 """Each of these refreshes the bases. It takes about so many turns to find them, from the identity."""
 
+Stored = Mapping[int, Arrays]
+"""The state's arrays for one stack's leaves, by the axis of each rotated side and then by path."""
+
 
 class Leaves(NamedTuple):
-    """The arrays of one stack's leaves, by path.
-
-    Attributes:
-        gradients: Rotated, once they have been through `enter`.
-        stored: The state's arrays, by the axis of each rotated side.
-        momenta: The inner moments, if the first is to be turned with the bases.
-    """
+    """The arrays of one stack's leaves. There are `momenta` if the inner m is to be turned with the bases."""
 
     gradients: Arrays
-    stored: Mapping[int, Arrays]
+    stored: Stored
     momenta: Momenta | None
 
 
 class Memo(NamedTuple):
-    """What the way back needs of one stack: its new bases, and its gradient before and after the rotation."""
+    """One stack in the rotated coordinates. Its matrices are `[count, inputs, outputs]`.
+
+    Attributes:
+        vectors: The new bases, by the axis of each rotated side.
+        spectrum: The diagonal of the outputs' Gram matrices, `[count, tiles, n]`, if the outputs are rotated.
+        gradient: As it was given.
+        rotated: The gradient in the new bases.
+        moments: The inner moments, if m has been turned.
+    """
 
     vectors: Mapping[int, jax.Array]
+    spectrum: jax.Array | None
     gradient: jax.Array
     rotated: jax.Array
+    moments: Moments | None
 
 
 class Scalars(NamedTuple):
@@ -49,6 +57,14 @@ class Scalars(NamedTuple):
     step: jax.Array
     decay: Scalar
     every: Scalar | None
+
+
+class _Observed(NamedTuple):
+    """All that a refresh leaves as it is in one stack."""
+
+    gradient: jax.Array
+    tamed: guards.Tamed
+    moments: Moments | None
 
 
 class _Turnable(NamedTuple):
@@ -62,26 +78,33 @@ class _Turnable(NamedTuple):
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def enter(
     stacks: Sequence[Stack], products: Products, leaves: list[Leaves], scalars: Scalars
-) -> tuple[list[Leaves], list[Memo]]:
+) -> list[tuple[Stored, Memo]]:
     """Takes in the gradients, refreshes the bases if that is due, and rotates the gradients by the new bases."""
-    specs = [PartitionSpec()] * len(stacks)
-    if mesh := explicit_axes.mesh_of(leaves):
-        names = [name for name in mesh.explicit_axes if name in explicit_axes.free_axes(mesh)]
-        specs = [PartitionSpec(spreading.axes_that_divide(stack.count, mesh, names) or None) for stack in stacks]
-    return explicit_axes.left_to_compiler(functools.partial(_enter, stacks, products), leaves, scalars, (leaves, specs))
+
+    def on_all_stacks(leaves: list[Leaves], scalars: Scalars) -> list[tuple[Stored, Memo]]:
+        observed, turnables = zip(*map(functools.partial(_observe, products, scalars), stacks, leaves), strict=True)
+        refreshed = _refreshed_if_due(turnables, products, scalars)
+        return list(map(functools.partial(_hand_over, products), stacks, leaves, observed, refreshed))
+
+    mesh = explicit_axes.mesh_of(leaves)
+    like = [(own.stored, _memo_specs(stack, mesh)) for stack, own in zip(stacks, leaves, strict=True)] if mesh else None
+    return explicit_axes.left_to_compiler(on_all_stacks, leaves, scalars, like)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def leave(stack: Stack, products: Products, directions: Arrays, memo: Memo, gradients: Arrays) -> Arrays:
+def leave(
+    stack: Stack, products: Products, directions: jax.Array, memo: Memo, tilt: Scalar | None, gradients: Arrays
+) -> Arrays:
     """Turns the inner directions back. They come out in the dtype and the sharding of the `gradients`."""
 
-    def turn_back(arrays: tuple[Arrays, Arrays], memo: Memo) -> Arrays:
-        directions, gradients = arrays
-        moving = jnp.where(memo.rotated == 0, 0, stack.matrices(directions))
-        update = guards.confined(products.turn(moving, memo.vectors, back=True), memo.gradient)
-        return stack.leaves(update.astype(stack.gradient_dtype), gradients)
+    def turn_back(arrays: tuple[Arrays, jax.Array, Memo], tilt: Scalar | None) -> Arrays:
+        gradients, directions, memo = arrays
+        moving = jnp.where(memo.rotated == 0, 0, directions)
+        if tilt is not None and memo.spectrum is not None:
+            moving = bases.tilted(moving, memo.spectrum, stack.frame.lengths[OUTPUTS], tilt)
+        return stack.leaves(guards.confined(products.turn(moving, memo.vectors, back=True), memo.gradient), gradients)
 
-    return explicit_axes.left_to_compiler(turn_back, (directions, gradients), memo, gradients)
+    return explicit_axes.left_to_compiler(turn_back, (gradients, directions, memo), tilt, gradients)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -94,31 +117,42 @@ def rotated_params(stack: Stack, products: Products, params: Arrays, memo: Memo)
     return explicit_axes.left_to_compiler(turn, params, memo, params)
 
 
-def _enter(
-    stacks: Sequence[Stack], products: Products, leaves: list[Leaves], scalars: Scalars
-) -> tuple[list[Leaves], list[Memo]]:
-    gradients = [stack.matrices(own.gradients) for stack, own in zip(stacks, leaves, strict=True)]
-    tamed, turnables = zip(*map(functools.partial(_observe, products, scalars), stacks, leaves, gradients), strict=True)
-    refreshed = _refreshed_if_due(turnables, products, scalars)
-    results = map(functools.partial(_hand_over, products), stacks, leaves, gradients, tamed, refreshed)
-    new_leaves, memos = zip(*results, strict=True)
-    return list(new_leaves), list(memos)
+@functools.partial(jax.jit, static_argnums=0)
+def as_leaves(stack: Stack, matrices: jax.Array, like: Arrays) -> Arrays:
+    """`Stack.leaves`, on any mesh."""
+    return explicit_axes.left_to_compiler(stack.leaves, matrices, like, like)
 
 
-def _observe(
-    products: Products, scalars: Scalars, stack: Stack, leaves: Leaves, gradient: jax.Array
-) -> tuple[guards.Tamed, _Turnable]:
+@functools.partial(jax.jit, static_argnums=0)
+def as_matrices(stack: Stack, leaves: Arrays, like: jax.Array) -> jax.Array:
+    """`Stack.matrices`, on any mesh. The result is sharded as `like` is."""
+    return explicit_axes.left_to_compiler(lambda own, _: stack.matrices(own), leaves, (), like)
+
+
+def _memo_specs(stack: Stack, mesh: AbstractMesh) -> Memo:
+    """Gives each device of an Explicit mesh whole matrices as far as they go round, and then rows."""
+    free = explicit_axes.free_axes(mesh)
+    names = [name for name in mesh.explicit_axes if name in free]
+    by_matrix = spreading.axes_that_divide(stack.count, mesh, names)
+    rows = inputs.tiles * inputs.tile_length if (inputs := stack.frame.side(INPUTS)) else stack.frame.lengths[INPUTS]
+    by_row = spreading.axes_that_divide(rows, mesh, [name for name in names if name not in by_matrix])
+    whole, in_rows = PartitionSpec(by_matrix or None), PartitionSpec(by_matrix or None, by_row or None)
+    return Memo(whole, whole, in_rows, in_rows, in_rows)  # type: ignore[arg-type]
+
+
+def _observe(products: Products, scalars: Scalars, stack: Stack, leaves: Leaves) -> tuple[_Observed, _Turnable]:
     """Rotates the gradient by the old bases, and adds it to their Gram matrices."""
     old, level = {}, jnp.zeros(stack.count, stack.dtype)
     for side in stack.frame.sides:
         old[side.axis], own_level = stack.read(leaves.stored[side.axis], side)
         level = jnp.maximum(level, own_level)  # They are equal, unless one side has started again.
-    decay = jnp.asarray(scalars.decay, stack.dtype)
+    gradient, decay = stack.matrices(leaves.gradients), jnp.asarray(scalars.decay, stack.dtype)
     tamed = guards.tamed(gradient, level, decay)
     rotated = products.turn(tamed.matrices, bases.vectors_of(old))
     rate = (1 - decay) / (1 - decay ** scalars.step.astype(stack.dtype))
-    momentum = leaves.momenta.matrices(stack) if leaves.momenta else None
-    return tamed, _Turnable(bases.observed(old, rotated, rate, products), rotated, momentum)
+    moments = leaves.momenta.matrices(stack) if leaves.momenta else None
+    turnable = _Turnable(bases.observed(old, rotated, rate, products), rotated, moments.mu if moments else None)
+    return _Observed(gradient, tamed, moments), turnable
 
 
 def _refreshed_if_due(turnables: Sequence[_Turnable], products: Products, scalars: Scalars) -> Sequence[_Turnable]:
@@ -156,13 +190,15 @@ def _refreshed(old: _Turnable, products: Products, is_due: jax.Array | bool) -> 
     return _Turnable(new, *vectors)
 
 
-def _hand_over(
-    products: Products, stack: Stack, old: Leaves, gradient: jax.Array, tamed: guards.Tamed, new: _Turnable
-) -> tuple[Leaves, Memo]:
-    """Drops the rotated gradient's noise, gives it back its size, and takes the stack apart."""
-    vectors, share = bases.vectors_of(new.bases), guards.noise_share(stack.gradient_dtype, stack.dtype, products)
+def _hand_over(products: Products, stack: Stack, leaves: Leaves, old: _Observed, new: _Turnable) -> tuple[Stored, Memo]:
+    """Drops the rotated gradient's noise, gives it back its size, holds m, and puts the bases back in the state."""
+    vectors, tamed = bases.vectors_of(new.bases), old.tamed
+    signal = guards.above_noise(new.rotated, tamed.matrices, vectors, stack.gradient_dtype, products)
     most = jnp.finfo(stack.dtype).max  # An entry can be as large as the whole gradient's length, and overflow.
-    rotated = jnp.clip(tamed.unit * guards.above_noise(new.rotated, tamed.matrices, vectors, share), -most, most)
-    stored = {axis: stack.written(basis, tamed.level, old.stored[axis]) for axis, basis in new.bases.items()}
-    momenta = None if old.momenta is None or new.momentum is None else old.momenta.held(stack, new.momentum)
-    return Leaves(stack.leaves(rotated, old.gradients), stored, momenta), Memo(vectors, gradient, rotated)
+    rotated = jnp.clip(tamed.unit * signal, -most, most)
+    stored = {axis: stack.written(basis, tamed.level, leaves.stored[axis]) for axis, basis in new.bases.items()}
+    spectrum = bases.variances(new.bases[OUTPUTS].gram) if OUTPUTS in new.bases else None
+    moments = None
+    if leaves.momenta and old.moments and new.momentum is not None:
+        moments = leaves.momenta.held(old.moments, new.momentum)
+    return stored, Memo(vectors, spectrum, old.gradient, rotated, moments)
