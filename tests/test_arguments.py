@@ -62,6 +62,17 @@ def test_a_state_has_no_place_for_a_decay_that_its_release_lacked(name):
     assert isinstance(state.inner_state[-2], ab.PreconditionState)
 
 
+@pytest.mark.parametrize("name", ["block_adagrad", "block_adafom", "adablock", "rotated_adablock"])
+def test_a_solver_in_plain_jax_leaves_no_native_call(name):
+    """An exported step could not run without our library otherwise."""
+    programs = {}
+    for solver in ("native", "eigh"):
+        tx = make(name, solver)
+        programs[solver] = jax.jit(tx.update).lower(tree(), jax.eval_shape(tx.init, tree())).as_text()
+    assert "@adablock_solve" in programs["native"]
+    assert "@adablock_solve" not in programs["eigh"]
+
+
 def test_axes_lay_the_blocks_along_the_inputs():
     gradients = normal(12, 3, 8)
     found, _ = run(ab.adablock(-1.0, block_size=4, axes={"w": ab.Matrix(inputs=1, outputs=0)}), {"w": gradients})

@@ -92,8 +92,7 @@ def block_step(
 ) -> list[Stage]:
     """The stages from the moments to the solve."""
     _, partition, solver, nu_bits = blocking
-    updater = "auto" if averages.b2 is None else solver  # A sum is rounded alike under every solver.
-    moments = block_moments(**averages._asdict(), partition=partition, nu_bits=nu_bits, solver=updater)
+    moments = block_moments(**averages._asdict(), partition=partition, nu_bits=nu_bits, solver=solver)
     return [moments, *before_solve, precondition(eps, solver=solver, amsgrad=amsgrad)]
 
 
