@@ -112,12 +112,18 @@ def whole_update(name, solver, mesh, spec):
     return round(compiled.memory_analysis().temp_size_in_bytes * mesh.size / math.prod(LEAF), 1)
 
 
+def newest(rows):
+    """Of the rows whose first cells are equal, only the last."""
+    return list({next(iter(row.values())): row for row in rows}.values())
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     solvers, optimizers = ["native", "portable", "eigh"], list(family.OPTIONS | family.VARIANTS)
     parser.add_argument("--solvers", nargs="+", choices=solvers, default=solvers)
     parser.add_argument("--optimizers", nargs="+", choices=optimizers, default=optimizers, metavar="NAME")
-    parser.add_argument("--output", type=Path, help="a result file to write the tables to")
+    parser.add_argument("--layouts", nargs="*", choices=LAYOUTS, default=list(LAYOUTS), metavar="NAME")
+    parser.add_argument("--output", type=Path, help="a result file to write the tables to. It keeps its other rows.")
     args = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
     devices = a100s()
@@ -141,7 +147,7 @@ def main():
     tables = {
         "m and V on an A100": [
             {"layout": name} | {solver: update_of_v(name, solver, one) for solver in args.solvers}
-            for name in tqdm(LAYOUTS)
+            for name in tqdm(args.layouts)
         ],
         "the update on an A100": [{"optimizer": name} | of_optimizer(name) for name in tqdm(args.optimizers)],
     }
@@ -149,7 +155,8 @@ def main():
     for name, rows in tables.items():
         print(f"\n{name}\n{markdown(rows)}")
     if args.output:
-        results.write(args.output, tables=tables)
+        earlier = results.read(args.output).get("tables", {})
+        results.write(args.output, tables={name: newest([*earlier.get(name, ()), *tables[name]]) for name in tables})
     sys.exit(FAILED in str(tables))
 
 
