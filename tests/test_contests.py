@@ -24,6 +24,7 @@ from benchmarks.harness.runs import Runs
 from benchmarks.harness.training import Setting, Task, Trainer
 from benchmarks.paper import __main__ as paper
 from benchmarks.paper.terms import MLP
+from benchmarks.recipes import __main__ as recipes
 from benchmarks.render import overview, tables
 from tests.helpers import ROOT, normal, python
 
@@ -212,7 +213,7 @@ def test_noise_never_makes_a_step_cheaper(tmp_path, rival, seconds, ratio):
 
 # The published results.
 
-CONTESTS = {own.name: own for module in (race, memory, language, niches) for own in module.CONTESTS}
+CONTESTS = {own.name: own for module in (race, memory, language, niches, recipes) for own in module.CONTESTS}
 CONTESTS |= {own.name: own for own in (*paper.SMALL, paper.IN_FULL)}
 
 

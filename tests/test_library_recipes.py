@@ -10,24 +10,25 @@ import optax
 import pytest
 
 import adablock_optax as ab
+from benchmarks.baselines.soap import soap
 from benchmarks.harness import results
 from benchmarks.recipes import programs
 from benchmarks.recipes.__main__ import CONTESTS, PPO
 from tests import reference
-from tests.helpers import correlated_inputs, normal, run, size_ratios, step_errors
+from tests.helpers import correlated, correlated_inputs, normal, run, size_ratios, step_errors
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:__main__")
 ON_THE_PAGE = {own.name.removeprefix("recipe-"): own.task(None) for own in CONTESTS if own.task(None) is not PPO}
 
 
 def measured(name):
-    """The entries of tuned Adam and of the recipe."""
-    adam, *_, ours, _ = results.read(results.FOLDER / f"recipe-{name}.json")["entries"].values()
-    return adam, ours
+    """The entries of tuned Adam and of the best of the others."""
+    adam, *ours = results.read(results.FOLDER / f"recipe-{name}.json")["entries"].values()
+    return adam, min(ours, key=lambda entry: np.mean(entry["losses"]["0"]))
 
 
 @pytest.mark.parametrize("name", ON_THE_PAGE)
-def test_a_recipe_shows_the_setting_that_was_measured(name):
+def test_a_recipe_shows_the_setting_that_won(name):
     text, (_, ours) = ON_THE_PAGE[name].text, measured(name)
     assert ast.unparse(ast.parse(text)) == programs.with_optimizer(text, ours["call"], ours["knobs"], seed=0)
 
@@ -35,10 +36,15 @@ def test_a_recipe_shows_the_setting_that_was_measured(name):
 @pytest.mark.parametrize("name", ON_THE_PAGE)
 @pytest.mark.exhaustive
 @pytest.mark.examples
-def test_a_recipe_does_as_well_as_tuned_adam(name):
-    """The margin is two of Adam's standard errors, and a little for a job on which both reach the optimum."""
-    done, (adams,) = programs.run(ON_THE_PAGE[name].text), measured(name)[0]["losses"].values()
-    assert ON_THE_PAGE[name].loss(done) < 1.0001 * np.mean(adams) + 2 * np.std(adams, ddof=1) / len(adams) ** 0.5
+def test_a_recipe_keeps_its_gain_over_tuned_adam(name):
+    """On the first seed that was measured, it must end nearer to its own recorded loss than to Adam's, by their ratios.
+
+    The 0.01% is for the job on which both reach the optimum.
+    """
+    done = programs.run(ON_THE_PAGE[name].text.replace("seed, steps = 0,", "seed, steps = 1,"))
+    adams, ours = (entry["losses"]["0"][0] for entry in measured(name))
+    assert done.seed == 1
+    assert ON_THE_PAGE[name].loss(done) < 1.0001 * (adams * ours) ** 0.5
     if name == "pruning":
         assert [float(jnp.mean(weights == 0)) for weights in done.params.values()] == [0.5] * 3
     if name == "keras":
@@ -77,6 +83,14 @@ def test_the_chain_runs_its_optimizer_only_at_real_steps():
     run(page["accumulating"], normal(24, 2))
     jax.effects_barrier()
     assert len(calls) == 3
+
+
+def test_soaps_rate_carries_over():
+    ours = programs.run(programs.on_the_page("Coming from SOAP")).tx
+    theirs = soap(3e-3, b1=0.95, b2=0.95, every=10)
+    gradients, zeros = {"kernel": correlated(150)}, {"kernel": np.zeros((8, 6), np.float32)}
+    found, expected = (run(tx, gradients, params=zeros)[0]["kernel"] for tx in (ours, theirs))
+    assert size_ratios(found[50:], expected[50:]).mean() == pytest.approx(1, abs=0.1)
 
 
 def test_muons_settings_carry_over():

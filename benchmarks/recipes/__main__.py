@@ -1,8 +1,8 @@
-"""Runs the programs of docs/recipes.md, and PPO, with Adam and with AdaBlock."""
+"""Runs the programs of docs/recipes.md, and PPO, with Adam and with this library's optimizers."""
 
 import hashlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -20,7 +20,7 @@ from benchmarks.tasks import physics
 CALLS = {
     "Adam": "optax.adam({})",
     "AdaBlock": "ab.adablock({})",
-    "AdaBlock, traced axes": "ab.adablock({}, partition=ab.fan_in(axes=axes))",
+    "AdaBlock, traced axes": "ab.adablock({}, axes=axes)",
     "AdaBlock, each leaf whole": "ab.adablock({}, partition=ab.Full())",
     "AdaBlock, one block": "optax.flatten(ab.adablock({}, partition=ab.Full()))",
 }
@@ -34,11 +34,35 @@ LADDERS = {
 }
 
 
-def recipe(name: str, program: Program, ours: list[str], rate: float, tuning_seeds: int = 2, **more: Any) -> Contest:
-    """Adam against `ours`. The page shows the last of those, which also runs with only its rate tuned."""
+def rotated_adam(call: str) -> dict[str, Contender]:
+    """Only its rate is tuned."""
+    return {"Rotated Adam": Contender(call, {"rate": 0.02, "b1": 0.9, "b2": 0.95}, ["rate"])}
+
+
+PLAIN = rotated_adam("ab.rotated_adam({})")
+COMPLEX = rotated_adam("optax.contrib.split_real_and_imaginary(ab.rotated_adam({}, axes=axes))")
+FOR_PHYSICS = {
+    "Rotated AdaBlock-32, untuned": Contender(
+        "ab.rotated_adablock({}, block_size=32, every=2)", {"rate": 0.02, "b1": 0.95, "b2": 0.95}
+    )
+}
+"""The setting that won on the physics networks of `benchmarks.niches`."""
+
+
+def recipe(
+    name: str,
+    program: Program,
+    ours: list[str],
+    rate: float,
+    tuning_seeds: int = 2,
+    rotated: Mapping[str, Contender] | None = None,
+    **more: Any,
+) -> Contest:
+    """Adam against `ours`, the last of which also runs with only its rate tuned, and against any `rotated` ones."""
     start = {"rate": rate, **DECAYS[0]}
     field = {own: Contender(CALLS[own], start, ("rate", "b2", "b1", "rate") * 2) for own in ("Adam", *ours)}
-    field[f"{ours[-1]}, default decays"] = Contender(CALLS[ours[-1]], start, ["rate"])
+    field |= {f"{own}, default decays": Contender(CALLS[own], start, ["rate"]) for own in ours[-1:]}
+    field |= rotated or {}
     without_settings = with_optimizer(program.text, "None", dict.fromkeys(start, 0), seed=0)
     return Contest(
         f"recipe-{name}",
@@ -54,6 +78,15 @@ def recipe(name: str, program: Program, ours: list[str], rate: float, tuning_see
         trainer=lambda program, contender: ProgramTrainer(program, contender.optimizer),
         **more,
     )
+
+
+def _error_in_denoising(done: SimpleNamespace) -> float:
+    clean = np.tile(done.images[1500:], (10, 1))
+    return float(done.loss(done.model, np.random.default_rng(99).normal(clean, 0.1), clean))
+
+
+def _error_on_new_waves(done: SimpleNamespace) -> float:
+    return float(done.loss(done.params, *done.draw(np.random.default_rng(99), 1024))) ** 0.5
 
 
 def _error_from_burgers_solution(done: SimpleNamespace) -> float:
@@ -96,6 +129,8 @@ def _error_on_new_points(done: SimpleNamespace) -> float:
     return float(jax.vmap(done.loss, (None, 0))(done.params, jax.random.split(jax.random.key(99), 64)).mean())
 
 
+NNX = Program(on_the_page("flax.nnx"), _error_in_denoising)
+FOURIER = Program(on_the_page("A Fourier neural operator"), _error_on_new_waves)
 JINNS = Program(on_the_page("jinns"), _error_from_burgers_solution)
 CURVE = Program(on_the_page("A curve fit"), _distance_from_least_squares)
 NUMPYRO = Program(on_the_page("NumPyro"), _negative_elbo(10_000))
@@ -105,7 +140,9 @@ KERAS = Program(on_the_page("Keras"), _held_out_error)
 PRUNING = Program(on_the_page("Pruning and freezing"), _error_on_new_points)
 PPO = Program(Path(__file__).with_name("ppo.py").read_text("utf-8"), lambda done: -float(done.returns.mean()))
 CONTESTS = (
-    recipe("jinns", JINNS, [DEFAULT], 0.02, tuning_seeds=3, measure="relative L2 error"),
+    recipe("nnx", NNX, [], 0.02, tuning_seeds=1, rotated=PLAIN, measure="held-out squared error"),
+    recipe("fourier", FOURIER, [], 0.02, tuning_seeds=1, rotated=COMPLEX, measure="relative L2 error"),
+    recipe("jinns", JINNS, [DEFAULT], 0.02, tuning_seeds=3, rotated=FOR_PHYSICS, measure="relative L2 error"),
     recipe("curve", CURVE, [ONE_BLOCK], 0.1, measure="RMS distance from the best curve"),
     recipe("numpyro", NUMPYRO, [EACH_LEAF_WHOLE, ONE_BLOCK], 0.1, tuning_seeds=4, measure="negative ELBO"),
     recipe("gp", GP, [ONE_BLOCK], 0.2, measure="negative log posterior"),
