@@ -16,6 +16,12 @@ from tests import reference
 from tests.helpers import NATIVE
 
 SIZES = (1, 2, 3, 4, 7, 8, 9, 10, 16, 25, 32, 33, 64, 65, 128)
+FULL_TILES = tuple(
+    (size, shape)
+    for size, blocks in ((8, 33), (16, 33), (32, 9))
+    for shape in ((2, blocks * size + 1, 1), (1, size + 3, blocks))
+)
+"""Sizes with a leaf's shape, on each axis. It fills some of CUDA's tiles and begins another, with no row aligned."""
 RATES = [0.9, 0.1, 1, 0, 0]
 TOLERANCES = {"float32": 1e-3, "float64": 1e-9}
 MEMORY_SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
@@ -32,14 +38,19 @@ def build_driver(folder, compiler, kernels):
     return folder / "driver"
 
 
+def with_shapes(sizes):
+    """Each size, with the shape that it asks for or else None."""
+    return [size if isinstance(size, tuple) else (size, None) for size in sizes]
+
+
 @functools.cache
 def problems(sizes, lifted):
     """For random shapes, the driver's header and arrays, and the expected result and peaks."""
     rng, cases = np.random.default_rng(0), []
-    for index, size in enumerate(np.repeat(sizes, 3)):
-        spectrum, amsgrad = index % 3 > 0, index % 3 == 2
+    for (size, given), (spectrum, amsgrad) in itertools.product(with_shapes(sizes), ((0, 0), (1, 0), (1, 1))):
         inner = rng.choice([1, 3, 70]) if size <= 16 else rng.integers(1, 4)
-        shape, slots = (rng.integers(1, 3), rng.integers(size, 3 * size + 1), inner), size // 2 + rng.integers(1, 3)
+        shape = given or (rng.integers(1, 3), rng.integers(size, 3 * size + 1), inner)
+        slots = size // 2 + rng.integers(1, 3)
         bounds = ((0.7, 400) if lifted else (0.7, 1.5)) if spectrum else (0, np.inf)
         eps = 1e-5 if lifted else 0.01
         direction, moment = rng.normal(size=np.prod(shape)), np.zeros((np.prod(shape), slots))
@@ -64,10 +75,11 @@ def problems(sizes, lifted):
 def coded_problems(sizes):
     """For random shapes, the driver's header, floats and integers, and the expected result and codes."""
     rng, cases = np.random.default_rng(0), []
-    for size, code_type in itertools.product(sizes, (np.int8, np.int16)):
+    for (size, given), code_type in itertools.product(with_shapes(sizes), (np.int8, np.int16)):
         inner = 35 if size in (8, 16) else rng.integers(1, 3)  # With 8 bytes a coordinate, a wide tile moves at once.
-        shape = (rng.integers(1, 3) if size < 8 else 1, rng.integers(size, 2 * size + 1), inner)
-        slots, levels, count = max(1, size // 2), np.iinfo(code_type).max + 1, np.prod(shape)
+        shape = given or (rng.integers(1, 3) if size < 8 else 1, rng.integers(size, 2 * size + 1), inner)
+        slots = 12 if size == 7 else max(1, size // 2)  # A small group has as many slots as its leaf's largest.
+        levels, count = np.iinfo(code_type).max + 1, np.prod(shape)
         variance, direction, gradient = rng.uniform(0.5, 2, count), *rng.normal(size=(2, count))
         seeds = rng.integers(2**32, size=count, dtype=np.uint32)
         codes, new_codes = np.zeros((2, count, slots), code_type)
@@ -90,7 +102,7 @@ def coded_problems(sizes):
 def guarded_problems():
     """In the form of `problems`. Each leaf has a step to cut back, an indefinite V, an overflow and a new leaf's V."""
     rng, cases, reach, kept = np.random.default_rng(0), [], 2, 0.99
-    for size, amsgrad in itertools.product((3, 16, 33), (0, 1)):
+    for size, amsgrad in itertools.product((3, 8, 16, 32, 33), (0, 1)):
         variances, ones, identity = rng.uniform(1, 2, size), np.ones((size, size)), np.eye(size)
         overflowed = np.diag([np.inf, *variances[1:]])
         matrices = [0.98 * ones + 0.02 * identity, 2 * ones - identity, overflowed, -np.diag(variances)]
@@ -114,8 +126,9 @@ def additions(sizes, wide):
     In turn, V is sound, has weights that were reset, is rounded, is of another partition, and is a new leaf's.
     """
     rng, cases = np.random.default_rng(0), []
-    for index, (size, inner) in enumerate(itertools.product(sizes, (1, 3, None) if wide else (1, 3))):
+    for index, ((size, given), inner) in enumerate(itertools.product(with_shapes(sizes), (1, 3, None)[: 2 + wide])):
         shape = (2, rng.integers(size, 3 * size + 1), inner) if inner else (1, size + size // 3, 3000 // size)
+        shape = given or shape
         gradients, blocks = rng.normal(size=(2, *shape)), reference.runs(shape, size, 1)
         old, product = (reference.packed_sums(gradient[None], blocks) for gradient in gradients)
         kept, rates, is_variance = old, list(RATES), np.arange(old.shape[-1]) == 0
@@ -155,7 +168,7 @@ def check(command, dtype="float32", sizes=SIZES, wide=True):
     check_codes(command, dtype, sizes)
     cases = additions(sizes, wide) + problems(sizes, False) + guarded_problems()
     if dtype == "float32":
-        cases += problems((3, 16, 33), True)
+        cases += problems((3, 16, 33, 32), True)
     stream = b"".join(header.tobytes() + arrays.astype(dtype).tobytes() for header, arrays, _, _ in cases)
     done = subprocess.run([*command, dtype], input=stream, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
@@ -185,13 +198,17 @@ def test_cpu_kernels_on_random_shapes(sanitized, kernel, dtype):
 
 @pytest.mark.parametrize(
     ("sanitizers", "sizes"),
-    [(MEMORY_SANITIZERS, (1, 3, 4, 7, 9, 16, 25, 33, 64, 128)), (("-fsanitize=thread",), (3, 8, 16, 25, 33, 65))],
+    [
+        (MEMORY_SANITIZERS, (1, 3, 4, 7, 9, 16, 25, 33, (64, (2, 70, 1)), (128, (1, 137, 2)))),
+        (("-fsanitize=thread",), (3, 8, 16, 25, 33, (65, (1, 70, 2)))),
+    ],
     ids=["memory", "races"],
 )
 @pytest.mark.exhaustive
 def test_the_cuda_kernel_on_random_shapes(tmp_path, sanitizers, sizes):
-    compiler = [*toolchain.compiler("cpu"), "-Og", *sanitizers, "-DEMULATE_CUDA", "-I", NATIVE / "emulated"]
-    check([build_driver(tmp_path, compiler, {}), "cuda"], sizes=sizes, wide=False)
+    compiler = [*toolchain.compiler("cpu"), "-Og", "-Dalways_inline=unused", *sanitizers]
+    driver = build_driver(tmp_path, [*compiler, "-DEMULATE_CUDA", "-I", NATIVE / "emulated"], {})
+    check([driver, "cuda"], sizes=sizes + FULL_TILES, wide=False)
 
 
 @pytest.mark.skipif(

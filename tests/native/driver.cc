@@ -25,7 +25,7 @@ std::vector<T> read_array(int64_t count) {
 
 #ifdef EMULATE_CUDA
 bool solve(const std::string&, const Problem<float>& p) {
-  std::vector<float> scratch(2 * scratch_floats(p.size, 1));  // For two groups only, so that they take several tiles.
+  std::vector<float> scratch(scratch_floats(p.size, p.size <= 16 ? 50 : 3));  // Too little to take most leaves at once.
   return launch(p, scratch.data(), scratch.size(), nullptr) == cudaSuccess;
 }
 

@@ -1,11 +1,11 @@
 // As much of CUDA as the solver uses, for the host. With this folder on the
 // include path, a C++ compiler builds the CUDA sources just as they are.
 //
-// Each of a group's threads is a fiber, which runs until it must wait for others.
-// Threads that disagree about a barrier or a shuffle abort. Under ThreadSanitizer
-// only barriers order memory, and shuffles do not, as on a GPU.
+// A group is one warp, and each of its threads is a fiber. A fiber runs until a barrier, a shuffle or a vote, and then
+// the next one does. Threads that disagree about which of those they are at abort. Under ThreadSanitizer only
+// barriers order memory, and shuffles and votes do not, as on a GPU.
 //
-// EMULATED_CUDA_FAULT=launch fails every launch, and =shuffle breaks the shuffles.
+// EMULATED_CUDA_FAULT=launch fails every launch, =shuffle breaks the shuffles, and =vote makes every vote say no.
 #pragma once
 
 #include <ucontext.h>
@@ -49,30 +49,25 @@ inline const char* cudaGetErrorString(cudaError_t error) {
                                                 : "no kernel image is available for execution on the device";
 }
 
-inline dim3 gridDim;
-
 namespace emulation {
 
-constexpr unsigned kWarp = 32, kMostThreads = 128, kStackBytes = 1 << 18;
+constexpr unsigned kWarp = 32, kStackBytes = 1 << 18;
 
-struct Barrier {
-  unsigned arrived, round;
-};
+// What a thread has stopped for. A shuffle is named by its step, which is positive.
+enum Stop { kBarrier = -1, kVote = -2, kEnd = -3 };
 
 struct Fiber {
   ucontext_t context;
   void* sanitizer;
-  const Barrier* barrier;  // It can go on once this is past `round`.
-  unsigned round, shuffles;
-  bool done;
-  float offered[2];  // Two, since one thread may be a shuffle ahead of another.
+  unsigned stops;
+  int reason;
+  float offered[2];  // Two, since one thread may be a stop ahead of another.
 };
 
-inline Fiber fibers[kMostThreads], scheduler;
-inline Barrier of_group, of_warp[kMostThreads / kWarp];
-inline unsigned thread, threads, group;
+inline Fiber fibers[kWarp], host;
+inline unsigned thread, group;
 inline const std::function<void()>* kernel;
-inline bool broken_shuffles;
+inline bool broken_shuffles, broken_votes;
 inline std::mutex one_launch_at_a_time;
 
 UNWATCHED inline dim3 read(const unsigned& index) { return index; }
@@ -82,57 +77,42 @@ UNWATCHED inline void switch_to(Fiber& from, Fiber& to) {
   swapcontext(&from.context, &to.context);
 }
 
-UNWATCHED inline void wait(Barrier& barrier, unsigned count, bool orders_memory) {
+// Returns once all threads have stopped here. What they offered is then at the index that it returns.
+UNWATCHED inline unsigned stop(int reason, float value = 0, unsigned mask = 0xffffffff) {
   Fiber& self = fibers[thread];
-  // Rounds alternate between two addresses, or a thread that ran ahead would pass on what it did after the barrier.
-  IF_TSAN(void* const address = reinterpret_cast<char*>(&barrier) + barrier.round % 2);
-  IF_TSAN(if (orders_memory) __tsan_release(address));
-  self.barrier = &barrier, self.round = barrier.round;
-  if (++barrier.arrived == count) barrier.arrived = 0, ++barrier.round;
-  switch_to(self, scheduler);
-  IF_TSAN(if (orders_memory) __tsan_acquire(address));
-}
-
-UNWATCHED inline float shuffle(unsigned mask, float value, unsigned source) {
-  if (mask != 0xffffffff || source / kWarp != thread / kWarp) std::abort();
-  const unsigned turn = fibers[thread].shuffles++ % 2;
-  fibers[thread].offered[turn] = value;
-  wait(of_warp[thread / kWarp], kWarp, false);
-  return broken_shuffles ? value : fibers[source].offered[turn];
+  if (mask != 0xffffffff || (thread > 0 && fibers[0].reason != reason)) {
+    std::fprintf(stderr, "Thread %u waits for one that never comes.\n", thread), std::abort();
+  }
+  const unsigned turn = self.stops++ % 2;
+  self.reason = reason, self.offered[turn] = value;
+  // Stops alternate between two addresses, or a thread that ran ahead would pass on what it did after the barrier.
+  IF_TSAN(if (reason == kBarrier) __tsan_release(&host.offered[turn]));
+  thread = (thread + 1) % kWarp;
+  switch_to(self, reason == kEnd && thread == 0 ? host : fibers[thread]);
+  IF_TSAN(if (reason == kBarrier) __tsan_acquire(&host.offered[turn]));
+  return turn;
 }
 
 UNWATCHED inline void run_fiber() {
   IF_TSAN(__tsan_acquire(&group));
   (*kernel)();
-  IF_TSAN(__tsan_release(&threads));
-  fibers[thread].done = true;
-  switch_to(fibers[thread], scheduler);
+  IF_TSAN(__tsan_release(&host));
+  stop(kEnd);
 }
 
 UNWATCHED inline void run_group(char* stacks) {
-  IF_TSAN(scheduler.sanitizer = __tsan_get_current_fiber(); __tsan_release(&group));
-  for (unsigned i = 0; i < threads; ++i) {
-    Fiber& fiber = fibers[i] = {};
+  IF_TSAN(host.sanitizer = __tsan_get_current_fiber(); __tsan_release(&group));
+  for (unsigned i = 0; i < kWarp; ++i) {
+    Fiber& fiber = fibers[i];
+    fiber.stops = 0;
     getcontext(&fiber.context);
     fiber.context.uc_stack = {stacks + i * kStackBytes, 0, kStackBytes};
     makecontext(&fiber.context, run_fiber, 0);
     fiber.context.uc_stack = {};  // Or AddressSanitizer would forget the stack's guards at every switch.
-    IF_TSAN(fiber.sanitizer = __tsan_create_fiber(0));
+    IF_TSAN(if (!fiber.sanitizer) fiber.sanitizer = __tsan_create_fiber(0));
   }
-  for (bool moved = true; moved;) {
-    moved = false;
-    for (thread = 0; thread < threads; ++thread) {
-      Fiber& fiber = fibers[thread];
-      if (fiber.done || (fiber.barrier && fiber.barrier->round == fiber.round)) continue;
-      switch_to(scheduler, fiber);
-      moved = true;
-    }
-  }
-  for (unsigned i = 0; i < threads; ++i) {
-    if (!fibers[i].done) std::fprintf(stderr, "Thread %u waits for one that never comes.\n", i), std::abort();
-    IF_TSAN(__tsan_destroy_fiber(fibers[i].sanitizer));
-  }
-  IF_TSAN(__tsan_acquire(&threads));
+  switch_to(host, fibers[0]);
+  IF_TSAN(__tsan_acquire(&host));
 }
 
 inline bool has_fault(const char* name) {
@@ -142,12 +122,11 @@ inline bool has_fault(const char* name) {
 
 inline cudaError_t launch(const cudaLaunchConfig_t& config, const std::function<void()>& function) {
   if (has_fault("launch")) return cudaErrorNoKernelImageForDevice;
-  const unsigned count = config.blockDim.x;
-  if (config.gridDim.x == 0 || count % kWarp || count > kMostThreads) return cudaErrorInvalidConfiguration;
+  if (config.gridDim.x == 0 || config.blockDim.x != kWarp) return cudaErrorInvalidConfiguration;
   const std::lock_guard lock(one_launch_at_a_time);
-  static const std::unique_ptr<char[]> stacks(new char[kMostThreads * kStackBytes]);
-  kernel = &function, threads = count, gridDim = config.gridDim, broken_shuffles = has_fault("shuffle");
-  for (group = 0; group < gridDim.x; ++group) run_group(stacks.get());
+  static const std::unique_ptr<char[]> stacks(new char[kWarp * kStackBytes]);
+  kernel = &function, broken_shuffles = has_fault("shuffle"), broken_votes = has_fault("vote");
+  for (group = 0; group < config.gridDim.x; ++group) run_group(stacks.get());
   return cudaSuccess;
 }
 
@@ -156,17 +135,19 @@ inline cudaError_t launch(const cudaLaunchConfig_t& config, const std::function<
 #define threadIdx emulation::read(emulation::thread)
 #define blockIdx emulation::read(emulation::group)
 
-inline void __syncthreads() { emulation::wait(emulation::of_group, emulation::read(emulation::threads).x, true); }
-inline void __syncwarp() {
-  emulation::wait(emulation::of_warp[threadIdx.x / emulation::kWarp], emulation::kWarp, true);
+inline void __syncwarp() { emulation::stop(emulation::kBarrier); }
+
+UNWATCHED inline float __shfl_xor_sync(unsigned mask, float value, int step) {
+  using namespace emulation;
+  const unsigned turn = stop(step, value, mask);
+  return broken_shuffles ? value : fibers[thread ^ step].offered[turn];
 }
 
-inline float __shfl_sync(unsigned mask, float value, int member, int width) {
-  return emulation::shuffle(mask, value, threadIdx.x / width * width + member % width);
-}
-
-inline float __shfl_xor_sync(unsigned mask, float value, int step, int width) {
-  return __shfl_sync(mask, value, threadIdx.x % width ^ step, width);
+UNWATCHED inline bool __any_sync(unsigned mask, bool test) {
+  using namespace emulation;
+  const unsigned turn = stop(kVote, test, mask);
+  for (const Fiber& fiber : fibers) test |= fiber.offered[turn] != 0;
+  return test && !broken_votes;
 }
 
 template <class... Parameters, class... Arguments>

@@ -27,8 +27,8 @@ class CudaSolver(NativeSolver):
 
     Attributes:
         needs_device: If false, a machine with no GPU can still lower the unchecked call for one.
-        scratch_share: The share of a leaf's blocks that get scratch at once. A grid holds no more than those, and takes
-            the rest in further turns, as it does on any large leaf. The trial lowers this to try that on a small one.
+        scratch_share: The share of a leaf's blocks that get scratch at once. QL sweeps take the rest in further
+            turns, as they do on any large leaf. The trial lowers this to try that on a small one.
     """
 
     path: Path = PATH

@@ -86,30 +86,52 @@ struct CodeAccumulation : Geometry {
   const Rates<Real>* rates;
 };
 
+// A number to divide by many times, with a product and a shift. A GPU has no instruction that divides integers.
+class Divisor {
+ public:
+  // The inverse is rounded up, and has enough bits that no quotient of a number under 2^63 is wrong.
+  ADABLOCK_INLINE explicit Divisor(int64_t value) : value_(value) {
+    while (uint64_t{1} << shift_ < static_cast<uint64_t>(value)) ++shift_;
+    if (value) inverse_ = static_cast<uint64_t>(((Wide{1} << (63 + shift_)) + value - 1) / value);
+  }
+
+  ADABLOCK_INLINE int64_t value() const { return value_; }
+  ADABLOCK_INLINE int64_t into(uint64_t number) const {
+    return static_cast<uint64_t>(Wide{2 * number} * inverse_ >> 64) >> shift_;
+  }
+
+ private:
+  using Wide = unsigned __int128;
+  int64_t value_;
+  uint64_t inverse_ = 0;
+  int shift_ = 0;
+};
+
 // The blocks of one size: the whole ones, or the shorter last one of each run.
 struct Segment {
   int size;
-  int64_t start, per_run, count;
+  int64_t start, count;
+  Divisor per_run, inner;
 };
 
 ADABLOCK_INLINE Segment whole_blocks(const Geometry& p) {
   const int64_t per_run = p.run / p.size;
-  return {p.size, 0, per_run, p.outer * per_run * p.inner};
+  return {p.size, 0, p.outer * per_run * p.inner, Divisor(per_run), Divisor(p.inner)};
 }
 
 ADABLOCK_INLINE Segment short_blocks(const Geometry& p) {
   const int size = static_cast<int>(p.run % p.size);
-  return {size, p.run - size, 1, size == 0 ? 0 : p.outer * p.inner};
+  return {size, p.run - size, size == 0 ? 0 : p.outer * p.inner, Divisor(1), Divisor(p.inner)};
 }
 
 // The index of a block's first coordinate. Coordinate i is `i * inner` further.
 ADABLOCK_INLINE int64_t origin(const Geometry& p, const Segment& s, int64_t block) {
-  const int64_t strip = block / p.inner;
-  const int64_t row = strip / s.per_run * p.run + s.start + strip % s.per_run * s.size;
-  return row * p.inner + block % p.inner;
+  const int64_t strip = s.inner.into(block), run = s.per_run.into(strip);
+  const int64_t row = run * p.run + s.start + (strip - run * s.per_run.value()) * s.size;
+  return (row - strip) * p.inner + block;
 }
 
-// Kernels unpack a block's V into its lower triangle, row after row. Row n starts here.
+// Where row n starts in a lower triangle that lies row after row.
 ADABLOCK_INLINE constexpr int triangle(int n) { return n * (n + 1) / 2; }
 
 // Slot k of coordinate i holds V[i, (i + k) mod n]. So many of its slots, over all i, cover V once.

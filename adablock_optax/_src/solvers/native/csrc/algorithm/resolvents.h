@@ -18,7 +18,7 @@ ADABLOCK_INLINE auto is_indefinite(const Block& t, const Lane& shift) {
 #pragma unroll
   for (int i = 1; i < n; ++i) {
     const Lane e = t.coupling[i];
-    pivot = t.diagonal[i] + shift - e * e / pivot;
+    pivot = t.diagonal[i] + shift - e * e * (1 / pivot);  // On a GPU an inverse is cheaper than a quotient.
     least = min(least, pivot);
   }
   return least < Precision<typename Block::Real>::kTiny;

@@ -153,7 +153,7 @@ template <class Real>
 void accumulate_floats(const FloatAccumulation<Real>& p, const Segment& segment, int64_t begin, int64_t end,
                        Real* rings) {
   const bool side_by_side = p.inner > 1;  // Or else the blocks run along the last axis, and lie end to end.
-  const int64_t in_a_row = side_by_side ? p.inner : segment.per_run, in_a_member = segment.count / p.members;
+  const int64_t in_a_row = side_by_side ? p.inner : segment.per_run.value(), in_a_member = segment.count / p.members;
   int64_t most_rings = kThird<Real> / ring_length<Real>(segment.size, p.slots());
   if (most_rings > kRegisterWidth<Real>) most_rings -= most_rings % kRegisterWidth<Real>;
   for (int64_t first = begin, at = origin(p, segment, first); first < end;) {

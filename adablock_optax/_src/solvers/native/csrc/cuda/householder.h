@@ -1,121 +1,145 @@
 // V = Q T Q^T by Householder reflections, by a team, from the last row up.
 //
-// Row k gives a reflector H = I - weight u u^T, which turns A, the rows above it, into
+// Row k gives a reflector H = I - u u^T, which turns A, the rows above it, into
 //
-//   H A H = A - u w^T - w u^T,   where p = A u and w = weight (p - weight (u . p) u / 2).
-//
-// V is symmetric, so each member finds its share of u in column k of its own rows,
-// and leaves it there. As k falls, all members run out of rows at the same pace.
+//   H A H = A - u w^T - w u^T,   where p = A u and w = p - (u . p) u / 2.
 #pragma once
 
-#include "cuda/tile.h"
+#include "cuda/team.h"
 // After the operations on a float lane.
 #include "algorithm/reduction.h"
 
 namespace adablock {
 
-// One member's share of a block, and the reduction's steps. `n` is the block's size before padding.
+// A member's rows of V, in registers. V is cut into squares of G x G for a team of G, and only those on and under
+// the diagonal are kept. In member t, `at[r][q][j]` is V[r G + t, q G + (t ^ j)]. So `at[r][r][0]` is a variance,
+// and the entry of a vector x that goes with its column is `Team::across(j, x[q])`.
 template <class Team>
-struct Share {
-  static constexpr int kRows = Team::kRows, kSize = Team::kSize;
+struct Triangle {
+  using Vector = float[Team::kRows];
 
-  float rows[kRows][kSize];
-  float vector[kRows];
+  float at[Team::kRows][Team::kRows][Team::kMembers];
 
-  // Leaves T in the tile, and Q^T times the vector in its place.
-  ADABLOCK_DEVICE void tridiagonalize(Tile<Team>& tile, int n) {
-    if constexpr (Team::kInRegisters) {
-      reduce_from<kSize - 1>(tile, n);
-    } else {
-      for (int k = n - 1; k >= 2; --k) reduce(tile, k);
+  // Calls `step(entry, r, q, j)` on the squares whose r and q are from `first` to `end - 1`. It goes down one column
+  // after another, and so starts each at r = q.
+  template <int first = 0, int end = Team::kRows, class Step>
+  ADABLOCK_DEVICE void for_each(Step step) {
+#pragma unroll
+    for (int q = first; q < end; ++q) {
+#pragma unroll(Team::kInRegisters ? Team::kMembers : 1)
+      for (int j = 0; j < Team::kMembers; ++j) {
+#pragma unroll
+        for (int r = q; r < end; ++r) step(at[r][q][j], r, q, j);
+      }
     }
-    // The first two rows are tridiagonal as they are.
-    if (Team::owns(0)) tile.diagonal[Team::block()][0] = rows[0][0];
-    if (Team::owns(0)) tile.coupling[Team::block()][1] = rows[0][1];
-    if (Team::owns(1)) tile.diagonal[Team::block()][1] = rows[1 / Team::kMembers][1];
   }
 
-  // vector <- Q vector.
-  ADABLOCK_DEVICE void reflect_back(const Tile<Team>& tile, int n) {
-#pragma unroll
-    for (int k = 2; k < Team::extent(n); ++k) {
-      if (k < n) reflect_vector(k, tile.weight[Team::block()][k]);
-    }
+  // The same, with `step(entry, r, q, j, x's entry for that column)`.
+  template <int first = 0, int end = Team::kRows, class Step>
+  ADABLOCK_DEVICE void for_each_with(const Vector& x, Step step) {
+    float of_column = 0;
+    for_each<first, end>([&](float& entry, int r, int q, int j) {
+      if (r == q) of_column = Team::across(j, x[q]);
+      step(entry, r, q, j, of_column);
+    });
+  }
+
+  // Multiplies each coordinate's row and column by its factor.
+  ADABLOCK_DEVICE void scale(const Vector& factors) {
+    for_each_with(factors, [&](float& entry, int r, int, int, float other) { entry = entry * factors[r] * other; });
+  }
+};
+
+// What the reduction leaves in shared memory: T, and the reflectors that make Q.
+template <class Team>
+class Reduction {
+  static constexpr int G = Team::kMembers, R = Team::kRows, kMostSquares = G == 1 ? R - 1 : R;
+  using Vector = float[R];
+
+ public:
+  typename Team::template Vectors<> diagonal, coupling, vector;
+
+  // Takes a block of n, padded with zeros. Leaves Q^T y in `vector`.
+  ADABLOCK_DEVICE void tridiagonalize(Triangle<Team>& a, Vector& y, int n) {
+    const int block = Team::block();
+#pragma unroll 1
+    for (int i = n + Team::member(); i < Team::kSize; i += G) diagonal[block][i] = coupling[block][i] = 0;
+    each_constant(std::make_integer_sequence<int, kMostSquares>{}, [&](auto done) {
+      constexpr int m = kMostSquares - decltype(done)::kValue;
+#pragma unroll 1
+      for (int k = m * G - (m == R); k > (m - 1) * G; --k) {
+        if (k < n) reduce<m>(a, y, k);
+      }
+    });
+    if (Team::member() == 0) diagonal[block][0] = a.at[0][0][0];
+    each<R>([&](int r) { vector[block][Team::coordinate(r)] = y[r]; });
+    Team::meet();
+  }
+
+  // y <- Q y.
+  ADABLOCK_DEVICE void reflect_back(Vector& y, int n) {
+    each_constant(std::make_integer_sequence<int, kMostSquares>{}, [&](auto done) {
+      constexpr int m = decltype(done)::kValue + 1;
+#pragma unroll(G < kWarp ? G : 1)
+      for (int k = (m - 1) * G + 1; k <= m * G - (m == R); ++k) {
+        if (k >= n) break;
+        float u[m], along = 0;
+        each<m>([&](int r) { u[r] = reflector(m, k, r)[Team::member() ^ k % G], along += u[r] * y[r]; });
+        along = Team::total(along);
+        each<m>([&](int r) { y[r] -= along * u[r]; });
+      }
+    });
   }
 
  private:
-  // Whether any member's r-th row is above row k.
-  static ADABLOCK_DEVICE bool in_play(int r, int k) { return r * Team::kMembers < k; }
-
-  template <int k>
-  ADABLOCK_DEVICE void reduce_from(Tile<Team>& tile, int n) {
-    if (k < n) reduce(tile, Fixed<k>{});
-    if constexpr (k > 2) reduce_from<k - 1>(tile, n);
+  // Row k's entries in square q, in its owner's order. They become that part of its reflector.
+  ADABLOCK_DEVICE float* reflector(int m, int k, int q) {
+    return &reflectors_[G * triangle(m - 1) + (k - 1 - (m - 1) * G) * m + q][Team::block() * G];
   }
 
-  template <class Index>
-  ADABLOCK_DEVICE void reduce(Tile<Team>& tile, Index index) {
-    const int k = index;
-    float u[kRows], square = 0;
-#pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      u[r] = in_play(r, k) && Team::coordinate(r) < k ? rows[r][k] : 0;
-      if (in_play(r, k)) square += u[r] * u[r];
-    }
-    const Reflector<float> reflector = make_reflector<float>(Team::total(square), Team::entry(u, k - 1));
-    if (Team::owns(k - 1)) u[(k - 1) / Team::kMembers] = reflector.last;
-    if (Team::owns(k)) {
-      tile.diagonal[Team::block()][k] = rows[k / Team::kMembers][k];
-      tile.coupling[Team::block()][k] = reflector.coupling;
-      tile.weight[Team::block()][k] = reflector.weight;
-    }
-#pragma unroll
-    for (int r = 0; r < kRows; ++r) rows[r][k] = u[r];
-    reflect_vector(k, reflector.weight);
-    reflect_matrix(index, u, reflector.weight);
+  // Clears row k. The rows above it lie in m rows of squares. The G steps with the same m share their code.
+  template <int m>
+  ADABLOCK_DEVICE void reduce(Triangle<Team>& a, Vector& y, unsigned k) {
+    const int t = Team::member(), block = Team::block(), owner = k % G;
+    const auto publish = [&](int r) {
+      each<m>([&](int q) { each<G, Team::kInRegisters>([&](int j) { reflector(m, k, q)[j] = a.at[r][q][j]; }); });
+      diagonal[block][k] = a.at[r][r][0];
+    };
+    if (t == owner && owner > 0) publish(m - 1);
+    if (t == owner && owner == 0 && m < R) publish(m % R);  // Row k = m G is the first of the next row of squares.
+    Team::meet();
+
+    Vector u;
+    float square = 0;
+    const int holder = (k - 1) % G;  // Of u's last entry.
+    each<m>([&](int r) { u[r] = r < m - 1 || t <= holder ? reflector(m, k, r)[t ^ owner] : 0, square += u[r] * u[r]; });
+    const Reflector<float> h = make_reflector<float>(Team::total(square), reflector(m, k, m - 1)[holder ^ owner]);
+    if (t == holder) u[m - 1] = h.last, coupling[block][k] = h.coupling;
+    Team::meet();
+    each<m>([&](int r) { reflector(m, k, r)[t ^ owner] = u[r] *= sqrt(h.weight); });
+    reflect<m>(a, y, u);
   }
 
-  ADABLOCK_DEVICE void reflect_vector(int k, float weight) {
-    float u_dot_y = 0;
-#pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      if (in_play(r, k)) u_dot_y += rows[r][k] * vector[r];
-    }
-    const float along_u = weight * Team::total(u_dot_y);
-#pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      if (in_play(r, k)) vector[r] -= along_u * rows[r][k];
-    }
+  // A <- H A H, and y <- H y.
+  template <int m>
+  static ADABLOCK_DEVICE void reflect(Triangle<Team>& a, Vector& y, const Vector& u) {
+    // A square under the diagonal also stands for its mirror image, whose sums go to the owners of its columns.
+    float whole_u[m][G], p[R] = {}, w[R], mirrored = 0, u_dot_p = 0, u_dot_y = 0;
+    a.template for_each_with<0, m>(u, [&](float entry, int r, int q, int j, float u_of_column) {
+      whole_u[q][j] = u_of_column, p[r] += entry * u_of_column;
+      if (r == q) return;
+      mirrored = (r > q + 1 ? mirrored : j == 0 ? p[q] : 0) + entry * u[r];
+      if (r == m - 1) p[q] = j == 0 ? mirrored : p[q] + Team::across(j, mirrored);
+    });
+    each<m>([&](int r) { u_dot_p += u[r] * p[r], u_dot_y += u[r] * y[r]; });
+    u_dot_p = Team::total(u_dot_p), u_dot_y = Team::total(u_dot_y);
+    each<m>([&](int r) { w[r] = p[r] - 0.5f * u_dot_p * u[r], y[r] -= u_dot_y * u[r]; });
+    a.template for_each_with<0, m>(w, [&](float& entry, int r, int q, int j, float w_of_column) {
+      entry = entry - u[r] * w_of_column - w[r] * whole_u[q][j];
+    });
   }
 
-  template <class Index>
-  ADABLOCK_DEVICE void reflect_matrix(Index index, const float (&u)[kRows], float weight) {
-    const int k = index;
-    float whole_u[kSize], p[kRows] = {}, w[kRows], u_dot_p = 0;
-#pragma unroll
-    for (int c = 0; c < k; ++c) {
-      whole_u[c] = Team::entry(u, c);
-#pragma unroll
-      for (int r = 0; r < kRows; ++r) {
-        if (in_play(r, k)) p[r] += rows[r][c] * whole_u[c];
-      }
-    }
-#pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      if (in_play(r, k)) u_dot_p += u[r] * p[r];
-    }
-    const float along_u = weight * Team::total(u_dot_p) * (weight * 0.5f);
-#pragma unroll
-    for (int r = 0; r < kRows; ++r) w[r] = weight * p[r] - along_u * u[r];
-#pragma unroll
-    for (int c = 0; c < k; ++c) {
-      const float w_c = Team::entry(w, c);
-#pragma unroll
-      for (int r = 0; r < kRows; ++r) {
-        if (in_play(r, k)) rows[r][c] = rows[r][c] - u[r] * w_c - w[r] * whole_u[c];
-      }
-    }
-  }
+  alignas(16) float reflectors_[G * triangle(R) - R][kWarp];
 };
 
 }  // namespace adablock

@@ -3,68 +3,79 @@
 
 #include <algorithm>
 
+#include "cuda/codes.h"
 #include "cuda/floats.h"
-#include "cuda/kernel.h"
+#include "cuda/solve.h"
 
 namespace adablock {
 
-inline int64_t groups_for(int64_t blocks, int in_a_group) { return (blocks + in_a_group - 1) / in_a_group; }
-
-inline cudaLaunchConfig_t grid_of(int64_t groups, int threads, cudaStream_t stream) {
-  cudaLaunchConfig_t config = {};
-  config.gridDim = dim3(static_cast<unsigned>(groups));
-  config.blockDim = dim3(threads);
-  config.stream = stream;
-  return config;
-}
-
-// The floats of scratch for QL sweeps on so many blocks: a tape for each, up to a budget.
+// The floats of scratch for QL sweeps on so many blocks, up to a budget.
 inline int64_t scratch_floats(int size, int64_t blocks) {
   constexpr int64_t kBudget = (int64_t{256} << 20) / sizeof(float);  // Enough to fill the largest cards.
-  return with_team(size, [&](auto team) {
-    using Team = decltype(team);
-    return tape_floats<Team>(size) * std::min(groups_for(blocks, Team::kBlocks), kBudget / tape_floats<Team>(size));
-  });
+  const int64_t for_a_block = Records::floats_for_a_block(size);
+  return for_a_block * std::min(blocks, kBudget / for_a_block / kWarp * kWarp);
 }
 
-// Short blocks take the same kernel as the whole ones, so a leaf depends on one kernel only.
-template <class Launch>
-cudaError_t launch_on_segments(const Geometry& p, Launch launch_on) {
-  for (const Segment& segment : {whole_blocks(p), short_blocks(p)}) {
-    const cudaError_t status = segment.count ? launch_on(segment) : cudaSuccess;
-    if (status != cudaSuccess) return status;
+// Launches kernels in turn, until one fails.
+struct Queue {
+  cudaStream_t stream;
+  cudaError_t status = cudaSuccess;
+
+  template <class Kernel, class... Arguments>
+  void run(Kernel kernel, int64_t blocks, int for_a_warp, const Arguments&... arguments) {
+    cudaLaunchConfig_t config = {};
+    config.gridDim = dim3(static_cast<unsigned>((blocks + for_a_warp - 1) / for_a_warp));
+    config.blockDim = dim3(kWarp);
+    config.stream = stream;
+    if (status == cudaSuccess) status = cudaLaunchKernelEx(&config, kernel, arguments...);
   }
-  return cudaSuccess;
+};
+
+// Calls `start(team, segment, queue)`. Short blocks take the same team as whole ones, so a leaf needs one size only.
+template <class Start>
+cudaError_t on_segments(const Geometry& p, cudaStream_t stream, Start start) {
+  Queue queue{stream};
+  for (const Segment& segment : {whole_blocks(p), short_blocks(p)}) {
+    if (segment.count) with_team(p.size, [&](auto team) { start(team, segment, queue); });
+  }
+  return queue.status;
 }
 
 inline cudaError_t launch(const Problem<float>& p, float* scratch, int64_t scratch_size, cudaStream_t stream) {
-  return with_team(p.size, [&](auto team) {
+  return on_segments(p, stream, [&](auto team, const Segment& whole, Queue& queue) {
     using Team = decltype(team);
-    const int64_t most_groups = p.method == Method::kSpectrum ? scratch_size / tape_floats<Team>(p.size) : INT32_MAX;
-    return launch_on_segments(p, [&](const Segment& segment) {
-      const int64_t groups = std::min(groups_for(segment.count, Team::kBlocks), most_groups);
-      const auto config = grid_of(groups, Team::kThreads, stream);
-      return cudaLaunchKernelEx(&config, solve_kernel<Team>, p, segment, quadrature<float>(), scratch);
-    });
+    const auto solve = [&](const Segment& segment, const Records& records, Pass pass) {
+      const auto run = [&](auto kernel, auto layout) {
+        queue.run(kernel, segment.count - records.first, Team::kBlocks, p, segment, layout, records, pass,
+                  quadrature<float>());
+      };
+      if (p.codes.data) return run(solve_blocks<Team, CodedMoment<Team>>, MovedCodes(p.codes, p.size));
+      run(solve_blocks<Team, FloatMoment<Team>>, p.slots);
+    };
+    if (p.method == Method::kResolvents) return solve(whole, {}, Pass::kResolvents);
+
+    // Sweeps take as many blocks at a time as the scratch holds.
+    const int held = static_cast<int>(scratch_size / Records::floats_for_a_block(p.size));
+    for (Records records{scratch, 0, held, p.size}; records.first < whole.count; records.first += held) {
+      Segment part = whole;
+      part.count = std::min(whole.count, records.first + held);
+      solve(part, records, Pass::kBeforeSweeps);
+      queue.run(sweep_blocks, part.count - records.first, swept_by_a_warp(part.size), p, part, records);
+      solve(part, records, Pass::kAfterSweeps);
+    }
   });
 }
 
 inline cudaError_t launch(const FloatAccumulation<float>& p, cudaStream_t stream) {
-  return with_team(p.size, [&](auto team) {
-    return launch_on_segments(p, [&](const Segment& segment) {
-      const int64_t groups = p.members * groups_for(segment.count / p.members, kStretch / segment.size);
-      const auto config = grid_of(groups, kStretch, stream);
-      return cudaLaunchKernelEx(&config, accumulate_floats_kernel<decltype(team)::kSize / 2 + 1>, p, segment);
-    });
+  return on_segments(p, stream, [&](auto team, const Segment& segment, Queue& queue) {
+    queue.run(accumulate_floats<decltype(team)>, segment.count, team.kBlocks, p, segment,
+              Divisor(segment.count / p.members));
   });
 }
 
 inline cudaError_t launch(const CodeAccumulation<float>& p, cudaStream_t stream) {
-  return with_team(p.size, [&](auto team) {
-    return launch_on_segments(p, [&](const Segment& segment) {
-      const auto config = grid_of(groups_for(segment.count, kAccumulatingThreads), kAccumulatingThreads, stream);
-      return cudaLaunchKernelEx(&config, accumulate_codes_kernel<decltype(team)::kSize>, p, segment);
-    });
+  return on_segments(p, stream, [&](auto team, const Segment& segment, Queue& queue) {
+    queue.run(accumulate_codes<decltype(team)>, segment.count, team.kBlocks, p, segment, MovedCodes(p.codes, p.size));
   });
 }
 

@@ -1,15 +1,14 @@
-// A team: the threads of one warp that share a block.
+// A team: the threads of one warp that share a block. A group of threads is one warp, which waits for no other.
 //
-// One thread cannot hold a V of 32 in its 255 registers. So member t of a team of
-// G keeps the whole rows t, t + G, t + 2G, ... For blocks of 16 and a team of 4,
-// member 1 has rows 1, 5, 9 and 13, and its `rows[2][j]` is V[9, j]. Vectors are
-// shared out in the same way. Every thread of a warp must reach every shuffle.
+// Member t of a team of G keeps the coordinates t, t + G, t + 2G, ... For blocks of 32 and a team of 4, member 1's
+// `vector[2]` is entry 9. Every thread of the warp must reach every shuffle, vote and barrier.
 #pragma once
 
 #include <cuda_runtime.h>
 
 #include <cmath>
 #include <cstring>
+#include <utility>
 
 #include "problem.h"
 
@@ -35,69 +34,62 @@ ADABLOCK_INLINE float masked(float a, int32_t mask) {
   return a;
 }
 
-// An int that is known at compile time. An array stays in registers only if every index into it is one.
+inline constexpr int kWarp = 32;
+inline constexpr unsigned kWholeWarp = 0xffffffff;
+
+// An int that is known at compile time, which can stand in for a `Divisor`.
 template <int n>
 struct Fixed {
+  static constexpr int kValue = n;
   ADABLOCK_INLINE constexpr operator int() const { return n; }
+  ADABLOCK_INLINE constexpr int value() const { return n; }
+  // Exact while number * n < 2^20. From a plain `/` in a loop, the compiler makes a chain of 64-bit products.
+  ADABLOCK_INLINE constexpr unsigned into(unsigned number) const { return number * (((1 << 20) + n - 1) / n) >> 20; }
 };
 
-// The build of the kernel for blocks of up to `size`. Smaller ones are padded with zeros.
-template <int size, int members, int threads = 128>
+// Calls `step(i)` for i from 0 to n - 1. An array stays in registers only if every loop over it is unrolled.
+template <int n, bool kUnrolled = true, class Step>
+ADABLOCK_DEVICE void each(Step step) {
+#pragma unroll(kUnrolled ? n : 1)
+  for (int i = 0; i < n; ++i) step(i);
+}
+
+// The same, where `step` needs i as a constant. Its argument is a `Fixed<i>`.
+template <class Step, int... i>
+ADABLOCK_DEVICE void each_constant(std::integer_sequence<int, i...>, Step step) {
+  (step(Fixed<i>{}), ...);
+}
+
+// The build of the kernels for blocks of up to `size`.
+template <int size, int members>
 struct Team {
-  static constexpr int kSize = size, kMembers = members, kThreads = threads;
-  static constexpr int kRows = size / members;       // That each member keeps.
-  static constexpr int kBlocks = threads / members;  // That a group of threads solves at once.
-  static constexpr bool kInRegisters = size <= 64;
+  static constexpr int kSize = size, kMembers = members;
+  static constexpr int kRows = size / members;      // That each member keeps.
+  static constexpr int kBlocks = kWarp / members;   // That a warp takes at once.
+  static constexpr bool kInRegisters = size <= 64;  // Or else V is in local memory, and the loops over it are rolled.
 
-  // How far the loops over a block of n go. In local memory they need not be unrolled, nor cover the padding.
-  static ADABLOCK_DEVICE auto extent(int n) {
-    if constexpr (kInRegisters)
-      return Fixed<size>{};
-    else
-      return n < 2 ? 2 : n;
-  }
+  // One vector for each of those blocks, in shared memory. The odd length keeps the blocks in different banks.
+  template <class T = float>
+  using Vectors = T[kBlocks][size + 1];
 
-  static ADABLOCK_DEVICE int block() { return threadIdx.x / members; }
-  static ADABLOCK_DEVICE int member() { return threadIdx.x % members; }
-  // The coordinate of this member's r-th row.
+  static ADABLOCK_DEVICE int lane() { return threadIdx.x % kWarp; }
+  static ADABLOCK_DEVICE int block() { return lane() / members; }
+  static ADABLOCK_DEVICE int member() { return lane() % members; }
   static ADABLOCK_DEVICE int coordinate(int r) { return r * members + member(); }
-  static ADABLOCK_DEVICE bool owns(int i) { return member() == i % members; }
 
-  // Entry i of a vector that is shared out.
-  static ADABLOCK_DEVICE float entry(const float (&vector)[kRows], int i) {
-    return members == 1 ? vector[i] : __shfl_sync(kWholeWarp, vector[i / members], i % members, members);
+  // What each member has written to shared memory, the others may then read.
+  static ADABLOCK_DEVICE void meet() {
+    if (members > 1) __syncwarp();
   }
+
+  // The x of member t ^ j, in each member t.
+  static ADABLOCK_DEVICE float across(int j, float x) { return j == 0 ? x : __shfl_xor_sync(kWholeWarp, x, j); }
 
   // The sum over the team, the same to the last bit in every member.
   static ADABLOCK_DEVICE float total(float x) {
 #pragma unroll
-    for (int step = members / 2; step > 0; step /= 2) x += __shfl_xor_sync(kWholeWarp, x, step, members);
+    for (int j = members / 2; j > 0; j /= 2) x += across(j, x);
     return x;
-  }
-
-  // Sums the members' whole vectors, and shares the result out. At each step a
-  // member hands half of its remaining entries to a partner, and takes the other half.
-  static ADABLOCK_DEVICE void total(float (&whole)[size], float (&own)[kRows]) {
-#pragma unroll
-    for (int r = 0; r < kRows; ++r) own[r] = share_of_total<members / 2>(whole + r * members);
-  }
-
- private:
-  static constexpr unsigned kWholeWarp = 0xffffffff;
-
-  template <int step>
-  static ADABLOCK_DEVICE float share_of_total(float* entries) {
-    if constexpr (step == 0) {
-      return entries[0];
-    } else {
-      const bool upper = member() & step;
-#pragma unroll
-      for (int i = 0; i < step; ++i) {
-        const float low = entries[i], high = entries[i + step];
-        entries[i] = (upper ? high : low) + __shfl_xor_sync(kWholeWarp, upper ? low : high, step, members);
-      }
-      return share_of_total<step / 2>(entries);
-    }
   }
 };
 
@@ -105,11 +97,11 @@ struct Team {
 template <class Function>
 auto with_team(int size, Function function) {
   if (size <= 4) return function(Team<4, 1>{});
-  if (size <= 8) return function(Team<8, 2>{});
-  if (size <= 16) return function(Team<16, 4>{});
-  if (size <= 32) return function(Team<32, 8>{});
+  if (size <= 8) return function(Team<8, 1>{});
+  if (size <= 16) return function(Team<16, 1>{});
+  if (size <= 32) return function(Team<32, 4>{});
   if (size <= 64) return function(Team<64, 32>{});
-  return function(Team<kMaxSize, 32, 32>{});  // One such V fills a group's shared memory.
+  return function(Team<kMaxSize, 32>{});
 }
 
 }  // namespace adablock

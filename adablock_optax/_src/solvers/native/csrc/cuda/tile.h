@@ -1,93 +1,103 @@
-// The blocks that a group of threads solves at once, in its shared memory.
+// The blocks that a warp takes at once, and their way between global and shared memory.
 //
-// They pass through it so that the group reads and writes global memory in the
-// order of its addresses, whichever thread then needs each value.
+// The warp goes through an array in the order of its addresses, whichever thread then needs each value. It moves
+// 4 bytes a thread, so no row need be aligned, and it asks for the whole tile before it waits for any of it.
 #pragma once
 
-#include "cuda/codes.h"
+#include <cuda_pipeline_primitives.h>
+
+#include "cuda/team.h"
 
 namespace adablock {
 
+// Starts a copy from global to shared memory, which `Tile::wait` completes. A byte cannot be copied so.
+template <class T>
+ADABLOCK_DEVICE void request(T& to, const T& from) {
+  if constexpr (sizeof(T) == 4) {
+    __pipeline_memcpy_async(&to, &from, sizeof(T));
+  } else {
+    to = from;
+  }
+}
+
 template <class Team>
-struct Tile {
-  static constexpr int kBlocks = Team::kBlocks;
-  // Odd lengths put the same entry of different blocks in different banks.
-  using Vectors = float[kBlocks][Team::kSize + 1];
+class Tile {
+ public:
+  const int size;  // Of its blocks, which is at most the team's.
 
-  int64_t origin[kBlocks];
-  union {
-    float matrix[kBlocks][triangle(Team::kSize) | 1];  // V's lower triangle, until it is in registers.
-    int sweeps[kBlocks][Team::kSize + 1];              // Then the tape's counts.
-  };
-  Vectors vector, peaks;
-  Vectors diagonal, coupling;  // T.
-  Vectors lift;                // As in algorithm/lift.h, or 0 for a coordinate that has had no gradient.
-  Vectors weight;              // Of each row's reflector.
-  float unit[kBlocks];
-  bool is_solved[kBlocks];
-
-  // Takes the blocks from `first` on. Places past the segment's end repeat its last block.
-  ADABLOCK_DEVICE void load(const Problem<float>& p, const Segment& segment, int64_t first) {
-    if (threadIdx.x < kBlocks) {
-      const int64_t block = first + threadIdx.x;
-      origin[threadIdx.x] = adablock::origin(p, segment, block < segment.count ? block : segment.count - 1);
-    }
-    __syncthreads();
-    for_each_coordinate(p, segment.size, [&](int block, int i, int64_t at) {
-      vector[block][i] = p.direction[at];
-      if (p.peaks) peaks[block][i] = p.peaks[at];
-    });
-    if (p.codes.data) {
-      load_coded_moment<Team>(p, origin[Team::block()], segment.size, matrix[Team::block()]);
-    } else {
-      load_moment(p, segment.size);
-    }
-    __syncthreads();
+  // Takes consecutive blocks of the segment, from `first` on. The last tile may have too few.
+  ADABLOCK_DEVICE Tile(const Geometry& p, const Segment& segment, int64_t first)
+      : size(segment.size),
+        inner_(p.inner),
+        blocks_(first + Team::kBlocks < segment.count ? Team::kBlocks : segment.count - first) {
+    if (Team::member() == 0) origins()[Team::block()] = origin(p, segment, first + Team::block());
+    __syncwarp();
+    is_end_to_end_ = inner_ == 1 && origins()[blocks_ - 1] - origins()[0] == (blocks_ - 1) * size;
   }
 
-  ADABLOCK_DEVICE void store(const Problem<float>& p, const Segment& segment, int64_t first) const {
-    __syncthreads();
-    for_each_coordinate(p, segment.size, [&](int block, int i, int64_t at) {
-      if (first + block >= segment.count) return;
-      p.result[at] = vector[block][i];
-      if (p.peaks) p.new_peaks[at] = is_solved[block] ? peaks[block][i] : p.peaks[at];
-    });
-    __syncthreads();
+  // Whether this thread's block exists, and has a coordinate i.
+  ADABLOCK_DEVICE bool has(int i) const { return Team::block() < blocks_ && i < size; }
+  // Where that coordinate is in the leaf.
+  ADABLOCK_DEVICE int64_t index(int i) const { return origins()[Team::block()] + i * inner_; }
+
+  // Calls `move(block, i, k, entry)` for each of the `stride` entries that a coordinate has in `array`, up to `width`.
+  template <bool kUnrolled = true, class T, class Width, class Move>
+  ADABLOCK_DEVICE void for_each_entry(T* array, unsigned stride, const Width& width, Move move) const {
+    if constexpr (kUnrolled && Team::kBlocks > 1) {
+      if (is_end_to_end_) return walk<true, true>(array, stride, width, move);
+    }
+    walk<false, kUnrolled>(array, stride, width, move);
+  }
+
+  template <class T, int kLength>
+  ADABLOCK_DEVICE void fetch(const T* array, T (&vectors)[Team::kBlocks][kLength]) const {
+    for_each_entry(array, 1, Fixed<1>{}, [&](int block, int i, int, const T& x) { request(vectors[block][i], x); });
+  }
+
+  static ADABLOCK_DEVICE void wait() {
+    __pipeline_commit();
+    __pipeline_wait_prior(0);
+    __syncwarp();
+  }
+
+  ADABLOCK_DEVICE void store(float* array, const typename Team::template Vectors<>& vectors) const {
+    for_each_entry(array, 1, Fixed<1>{}, [&](int block, int i, int, float& x) { x = vectors[block][i]; });
   }
 
  private:
-  // Adjacent threads take adjacent blocks, or adjacent coordinates where it is those that adjoin in memory.
-  template <class Function>
-  ADABLOCK_DEVICE void for_each_coordinate(const Problem<float>& p, int n, Function function) const {
-#pragma unroll
-    for (int r = 0; r < Team::kRows; ++r) {
-      const int index = r * Team::kThreads + threadIdx.x;
-      const int block = p.inner == 1 ? index / Team::kSize : index % kBlocks;
-      const int i = p.inner == 1 ? index % Team::kSize : index / kBlocks;
-      if (i < n) function(block, i, origin[block] + i * p.inner);
-    }
+  static ADABLOCK_DEVICE int64_t* origins() {
+    __shared__ int64_t origins[Team::kBlocks];
+    return origins;
   }
 
-  // Adjacent threads take adjacent slots. Each reads its slot for several coordinates
-  // before it stores any, so that those loads are in flight together.
-  ADABLOCK_DEVICE void load_moment(const Problem<float>& p, int n) {
-    constexpr int kInFlight = Team::kSize < 16 ? Team::kSize : 16;
-    const int slots = n / 2 + 1, width = kBlocks * slots, batches = (n + kInFlight - 1) / kInFlight;
-    const int64_t stride = p.inner * p.slots;
-    const float kept = p.scalars->kept;
+  // As a rule, blocks lie side by side, so that a coordinate's `major` index is i and its `minor` one is its block.
+  // If they lie end to end with no gap, the two swap. The first 32 coordinates have 32 * width entries, which the warp
+  // takes in `width` turns. In each, a thread goes on to the same entry of every further 32 coordinates.
+  template <bool kEndToEnd, bool kUnrolled, class T, class Width, class Move>
+  ADABLOCK_DEVICE void walk(T* array, unsigned stride, const Width& width, Move move) const {
+    constexpr unsigned kMinors = kEndToEnd ? Team::kSize : Team::kBlocks, kLeap = kWarp / kMinors;
+    const unsigned count = width.value(), majors = kEndToEnd ? blocks_ : size, minors = kEndToEnd ? size : blocks_;
+    const uint64_t inner = kEndToEnd ? 1 : inner_, leap = kLeap * stride * (kEndToEnd ? size : inner);
 #pragma unroll 1
-    for (int index = threadIdx.x; index < batches * width; index += Team::kThreads) {
-      const int top = index / width * kInFlight, block = index % width / slots, k = index % slots;
-      const float* const from = p.moment + origin[block] * p.slots + top * stride + k;
-      float values[kInFlight];
-#pragma unroll
-      for (int r = 0; r < kInFlight; ++r) values[r] = top + r < n ? from[r * stride] * (k == 0 ? 1 : kept) : 0;
-#pragma unroll
-      for (int r = 0; r < kInFlight; ++r) {
-        if (top + r < n && k < slots_needed(n, top + r)) matrix[block][place_of_slot(n, top + r, k)] = values[r];
+    for (unsigned entry = Team::lane(); entry < kWarp * count; entry += kWarp) {
+      const unsigned place = width.into(entry), k = entry - place * count;
+      unsigned major = place / kMinors, minor = place % kMinors;
+      const unsigned &block = kEndToEnd ? major : minor, &i = kEndToEnd ? minor : major;
+      if (k >= stride || minor >= minors) continue;
+      T* next = array + ((origins()[block] + i * inner) * stride + k);
+      const auto visit = [&](int) { move(block, i, k, *next), major += kLeap, next += leap; };
+      if (kUnrolled && majors == kLeap * Team::kRows) {
+        each<Team::kRows>(visit);
+      } else {
+#pragma unroll 1
+        while (major < majors) visit(0);
       }
     }
   }
+
+  const int64_t inner_;
+  const int blocks_;
+  bool is_end_to_end_;
 };
 
 }  // namespace adablock
