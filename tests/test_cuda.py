@@ -20,6 +20,10 @@ import adablock_optax as ab
 from adablock_optax._src.basics import messages
 from adablock_optax._src.solvers import dispatch, platforms
 from adablock_optax._src.solvers.native import cuda, toolchain, trial
+from adablock_optax._src.storage import products
+from adablock_optax._src.storage.encoding import Rates
+from benchmarks.kernels import __main__ as counting
+from benchmarks.kernels import library
 from tests import reference
 from tests.helpers import NATIVE, normal, run, step_errors
 from tests.test_sharding import COLLECTIVE, both_meshes, sharded_run
@@ -96,14 +100,20 @@ def wrong_for_a_singular_v(solver, operands, scalars, size, axis):
     return jnp.any(operands.moment[..., 0] == 0)
 
 
-def wrong_past_one_grid(solver, operands, scalars, size, axis):
+def wrong_for_an_indefinite_v(solver, operands, scalars, size, axis):
+    return jnp.any(operands.moment[..., 1] > 2 * operands.moment[..., 0] + 1)
+
+
+def wrong_past_the_scratch(solver, operands, scalars, size, axis):
     whole_blocks = operands.direction.size // operands.direction.shape[axis]
     (given,) = solver.scratch(size, 2 * whole_blocks)
     (enough,) = dataclasses.replace(solver, scratch_share=1).scratch(size, whole_blocks)
     return scalars.bounds is not None and given.size < enough.size
 
 
-@pytest.mark.parametrize("is_wrong", [wrong_on_an_earlier_axis, wrong_for_a_singular_v, wrong_past_one_grid])
+@pytest.mark.parametrize(
+    "is_wrong", [wrong_on_an_earlier_axis, wrong_for_a_singular_v, wrong_for_an_indefinite_v, wrong_past_the_scratch]
+)
 def test_the_trial_covers_what_real_leaves_use(use, emulated, monkeypatch, is_wrong):
     solve = cuda.CudaSolver.solve_locally
 
@@ -115,14 +125,67 @@ def test_the_trial_covers_what_real_leaves_use(use, emulated, monkeypatch, is_wr
     assert "wrong result for blocks of 4" in use(emulated).obstacle(4)
 
 
-def test_the_trial_covers_the_update_of_v(use, emulated, monkeypatch):
-    monkeypatch.setattr(cuda.CudaSolver, "accumulate_floats_locally", lambda self, arrays, *args: arrays[1])
+def test_the_trial_covers_the_cut_of_a_long_step(use, emulated, monkeypatch):
+    solve = cuda.CudaSolver.solve_locally
+
+    def uncut(solver, operands, scalars, *placement):
+        return solve(solver, operands, scalars._replace(reach=None), *placement)
+
+    monkeypatch.setattr(cuda.CudaSolver, "solve_locally", uncut)
     assert "wrong result for blocks of 4" in use(emulated).obstacle(4)
 
 
-def test_a_library_that_is_wrong_only_for_codes_is_still_used_for_floats(use, emulated, monkeypatch):
+def test_the_trial_covers_the_lift(use, emulated, monkeypatch):
+    """The lift and the repairs each wait for a vote. With the update in plain JAX, only the lift misses its own."""
+    monkeypatch.setattr(cuda.CudaSolver, "accumulate_floats_locally", lambda self, *args: products.accumulate(*args))
+    assert use(emulated).obstacle(4) is None
+    monkeypatch.setenv("EMULATED_CUDA_FAULT", "vote")
+    assert "wrong result for blocks of 4" in use(emulated).obstacle(4)
+
+
+HIDDEN_EDITS = {
+    "reset": lambda moment: jnp.where(moment == 0, 1e-20, moment),
+    "rounded": lambda moment: jnp.where(moment == 2, 2.000001, moment),
+    "new": lambda moment: jnp.where(moment == -1, 0, moment),
+}
+
+
+@pytest.mark.parametrize("edit", HIDDEN_EDITS)
+def test_the_trial_covers_each_repair_in_the_update_of_v(use, emulated, monkeypatch, edit):
+    accumulate = cuda.CudaSolver.accumulate_floats_locally
+
+    def unrepaired(solver, arrays, *others):
+        return accumulate(solver, (arrays[0], HIDDEN_EDITS[edit](arrays[1])), *others)
+
+    monkeypatch.setattr(cuda.CudaSolver, "accumulate_floats_locally", unrepaired)
+    assert "wrong result for blocks of 4" in use(emulated).obstacle(4)
+
+
+def test_under_vmap_each_leaf_has_its_own_rates(use, emulated):
+    solver, gradients, decays = use(emulated), normal(3, 2, 9, 5), np.float32([0.5, 0.75, 0.875])
+    assert solver.obstacle(4) is None
+
+    def after_two_steps(gradients, decay):
+        moment = jnp.zeros((9, 5, 3))
+        for gradient in gradients:
+            moment = solver.accumulate_floats_locally((gradient, moment), Rates(decay, 1 - decay), 4, 0)
+        return moment
+
+    for found, own, decay in zip(jax.vmap(after_two_steps)(gradients, decays), gradients, decays, strict=True):
+        expected = reference.packed_sums(own, reference.runs((9, 5), 4, 0), decay, 1 - decay)
+        np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("width", [2, 4], ids=["in bytes", "in words"])
+def test_a_library_that_is_wrong_only_for_codes_is_still_used_for_floats(use, emulated, monkeypatch, width):
     use(emulated)
-    monkeypatch.setattr(cuda.CudaSolver, "accumulate_codes_locally", lambda self, sample, *args: sample.moment)
+    accumulate = cuda.CudaSolver.accumulate_codes_locally
+
+    def faulty(solver, sample, *others):
+        codes = sample.moment.codes
+        return sample.moment if codes.shape[-1] * codes.dtype.itemsize == width else accumulate(solver, sample, *others)
+
+    monkeypatch.setattr(cuda.CudaSolver, "accumulate_codes_locally", faulty)
     tx = ab.adablock(0.1, block_size=4, nu_bits=8)
     with pytest.warns(UserWarning, match="using eigh.*wrong result for blocks of 4"):
         assert "emulated_cuda" not in lowered(tx, jnp.ones((4, 3)))
@@ -168,6 +231,11 @@ def test_the_trial_runs_inside_shard_map_vmap_and_strict_modes(use, emulated, sm
         np.testing.assert_allclose(jax.jit(step)(jnp.ones((4, 4, 3), jnp.float32)), 0.5, rtol=1e-2)
 
 
+def test_the_trial_notices_broken_shuffles(use, emulated, monkeypatch):
+    monkeypatch.setenv("EMULATED_CUDA_FAULT", "shuffle")
+    assert "wrong result for blocks of 32" in use(emulated).obstacle(32)  # Smaller kernels have no shuffles.
+
+
 def assert_one_warning_and_eigh(cause):
     gradients = {"small": normal(12, 4, 3), "large": normal(12, 6, 3)}  # Two kernels.
     with warnings.catch_warnings(record=True) as caught:
@@ -183,12 +251,9 @@ def assert_one_warning_and_eigh(cause):
         run(ab.adablock(-1.0, solver="native"), gradients)
 
 
-@pytest.mark.parametrize(
-    ("fault", "cause"), [("shuffle", "wrong result for blocks of 8"), ("launch", "no kernel image")]
-)
+@pytest.mark.parametrize(("fault", "cause"), [("vote", "wrong result for blocks of 8"), ("launch", "no kernel image")])
 def test_a_kernel_that_fails_its_trial(use, emulated, monkeypatch, fault, cause):
     monkeypatch.setenv("EMULATED_CUDA_FAULT", fault)
-    monkeypatch.setattr(cuda, "KERNEL_SIZES", (8, 128))  # The kernel for 4 has no shuffles to break.
     use(emulated)
     assert_one_warning_and_eigh(cause)
 
@@ -252,9 +317,31 @@ def compiled(tmp_path_factory):
 @needs_nvcc
 @pytest.mark.exhaustive
 @pytest.mark.toolchain
-def test_blocks_of_up_to_64_stay_in_registers(compiled):
-    kernels = re.findall(r"TeamILi(\d+)E.*\n.*?(\d+) bytes stack frame, (\d+) bytes spill", compiled[1])
-    assert {int(size) for size, stack, spilled in kernels if stack == spilled == "0"} == {4, 8, 16, 32, 64}
+def test_blocks_of_up_to_64_stay_in_registers_and_every_kernel_fits_a_t4(compiled):
+    pattern = r"properties for (\w+)\n.*?(\d+) bytes stack frame, (\d+) bytes spill.*\n.*?(\d+) bytes smem"
+    kernels = re.findall(pattern, compiled[1])
+    assert len(kernels) == 4 * len(cuda.KERNEL_SIZES) + 1
+    assert all(stack == spilled == "0" for name, stack, spilled, _ in kernels if "TeamILi128E" not in name)
+    assert max(int(shared) for *_, shared in kernels) <= 48 * 1024
+
+
+@needs_nvcc
+@pytest.mark.skipif(not all(map(library.tool, library.TOOLS)), reason="needs cuobjdump and nvdisasm")
+@pytest.mark.exhaustive
+@pytest.mark.toolchain
+def test_the_machine_code_is_right_and_within_its_instructions(compiled):
+    """`costs` raises unless the simulated machine code agrees with float64."""
+    costs = counting.costs(compiled[0], sizes=(16, 32))
+    for along_last_axis in (False, True):
+        assert (
+            costs[16, 8, along_last_axis][0].instructions <= 450
+            and costs[16, 8, along_last_axis][1].instructions <= 650
+        )
+        (update, solve), (_, larger_solve) = costs[16, 32, along_last_axis], costs[32, 32, along_last_axis]
+        assert (update.bytes, solve.bytes) == pytest.approx((4 * (2 * 9 + 1), 4 * (9 + 2)), abs=0.1)  # V has 9 slots.
+        assert 2 * 9 < update.instructions <= 200
+        assert 16**2 * 2 / 3 < solve.instructions <= 650
+        assert 32**2 * 2 / 3 < larger_solve.instructions <= 1900
 
 
 @needs_nvcc
