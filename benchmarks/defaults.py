@@ -1,0 +1,55 @@
+"""What the README's two calls lose with only their rate tuned, against the best fully tuned optimizer of ours."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import adablock_optax as ab
+from benchmarks import language, niches, race
+from benchmarks.harness import cli, results, tuning
+from benchmarks.harness.contest import Contender, Contest
+from benchmarks.harness.runs import Runs
+from benchmarks.harness.training import Knobs
+from benchmarks.render import tables
+
+CONTESTS = {contest.name: contest for contest in (*niches.CONTESTS, *race.CONTESTS, language.SMALL)}
+EQUATIONS = "burgers", "poisson", "poisson-sampled", "helmholtz"
+
+
+def row(contest: Contest, alias: str, data: Path | None, folder: Path) -> dict[str, Any]:
+    """Tunes the alias's rate by doubling and halving it, and runs it on the contest's seeds."""
+    result = results.read(folder / f"{contest.name}.json")
+    steps, entries = result["contest"]["steps"], result["entries"]
+    losses = {name: tables.losses_of(entry)[steps] for name, entry in entries.items()}
+    adam = "Adam" if "Adam" in entries else "AdamW"
+    best = min((name for name in entries if entries[name]["call"].startswith("ab.")), key=lambda x: np.mean(losses[x]))
+
+    start = {knob: entries[best]["knobs"][knob] for knob in ("rate", *contest.shared)}
+    alone = dataclasses.replace(contest, contenders={alias: Contender(getattr(ab, alias), start)})
+    runs = Runs(folder / "runs" / f"{contest.runs or contest.name}.jsonl", alone.trainers(contest.task(data)))
+
+    def losses_at(knobs: Knobs, seeds: Sequence[int] = contest.tuning_seeds) -> list[float]:
+        return runs.losses(alias, knobs, steps, seeds)
+
+    knobs, _ = tuning.tune(lambda knobs: float(np.mean(losses_at(knobs))), [start], ["rate"])
+    columns = {"with defaults": losses_at(knobs, contest.seeds), "our best": losses[best], "tuned Adam": losses[adam]}
+    cells = {heading: tables.over_seeds(own, contest.stored_as).split(" (")[0] for heading, own in columns.items()}
+    return {"contest": contest.name, "call": f"`{alias}`", "rate": knobs["rate"], "measure": contest.measure} | cells
+
+
+if __name__ == "__main__":
+    parser = cli.parser(__doc__)
+    parser.add_argument(
+        "--only", nargs="+", choices=CONTESTS, default=list(CONTESTS), help="the others keep their rows"
+    )
+    args = parser.parse_args()
+    path = args.results / "defaults.json"
+    rows = {(own["contest"], own["call"]): own for own in results.read(path).get("tables", {}).get("defaults", ())}
+    for name in args.only:
+        for alias in ("rotated_adam", "rotated_adablock") if name in EQUATIONS else ("rotated_adam",):
+            rows[name, f"`{alias}`"] = row(CONTESTS[name], alias, args.data, args.results)
+            in_order = sorted(rows.values(), key=lambda own: list(CONTESTS).index(own["contest"]))
+            results.save(path, tables={"defaults": in_order})
