@@ -76,12 +76,11 @@ def rotated_adam(**options: Any) -> Contender:
 TRANSFORMER = FIELD | {"Rotated Adam, every 10": rotated_adam(every=10)} | leaders(0.0134, 0.0226, 0.95)
 CNN = FIELD | {"Rotated Adam": rotated_adam()}
 AUTOENCODER = FIELD | leaders(0.032, 0.0226, 0.95)
-# SOAP's runs are the dearest there, so it keeps the field's weight decay and momentum.
+# SOAP's runs are the dearest there. It starts where tuning its other knobs ended, and only the last two move.
 AUTOENCODER["SOAP, all knobs"] = Contender(
-    partial(soap, b1=0.9, weight_decay=DECAY),
-    {"every": 2, "nesterov": 1},
-    ("nesterov", "every", "fine rate", "b2"),
-    "SOAP",
+    soap,
+    {"weight_decay": DECAY, "b1": 0.9, "rate": 0.0226, "b2": 0.8, "every": 1, "nesterov": 1},
+    ("weight_decay", "b1"),
 )
 
 WEIGHT_DECAYS = {"weight_decay": (0.0, 0.01, 0.03, 0.1, 0.3, 1.0)}
