@@ -56,7 +56,7 @@ ALIASES = [name for name in OPTIONS if "fd" not in name and not name.startswith(
 # These have states of their own, and join every optimizer in the conformance matrix.
 VARIANTS = {
     "adablockw in 8 bits": BLOCKS | {"nu_bits": 8},
-    "adablock_muon with both options": BLOCKS | {"exact_rms": True, "slow_decay": 0.9},
+    "adablock_muon with slow momentum": BLOCKS | {"exact_rms": True, "slow_decay": 0.9},
 }
 # Between them, these take every path through the solvers.
 PATHS = [

@@ -222,7 +222,7 @@ def weighted_steps(tx, gradients):
 
 @pytest.mark.parametrize(
     "name",
-    ["adablock", "radablock_clip", "block_amsgrad", "adablock_muon with both options", "ada_fd", "rotated_adablock"],
+    ["adablock", "radablock_clip", "block_amsgrad", "adablock_muon with slow momentum", "ada_fd", "rotated_adablock"],
 )
 @pytest.mark.matrix
 def test_grad_matches_finite_differences(name, x64):

@@ -81,7 +81,7 @@ def test_the_slow_momentum_against_its_sum(dtype, tolerance):
     )
 
 
-def test_both_options_against_float64():
+def test_exact_rms_and_slow_decay_against_float64():
     gradients = {"hidden": normal(14, 8, 3), "head": normal(14, 4, 3, seed=1)}
     axes = ab.Axes({"hidden": ab.Matrix(0, 1), "head": ab.Matrix(0, 1, head=True)})
     found, _ = run(ab.adablock_muon(1.0, block_size=4, axes=axes, exact_rms=True, slow_decay=0.8), gradients)
@@ -92,19 +92,19 @@ def test_both_options_against_float64():
 
 
 def test_migrate_starts_a_slow_momentum_at_zero_and_keeps_one_that_runs():
-    slow, name = make("adablock_muon with both options"), "average"
+    slow, name = make("adablock_muon with slow momentum"), "average"
     params, without = take_steps(make("adablock_muon"), tree(), [1, 2])
     state = ab.migrate(without, slow.init(params), old=ab.fan_in(4), new=ab.fan_in(4))
     assert not optax.tree.get(state, name)["kernel"].any()
     chex.assert_trees_all_close(*relative(state[0].nu, without[0].nu), rtol=0, atol=1e-5)
     params, state = take_steps(slow, params, [3], state)
-    narrower = make("adablock_muon with both options", partition=ab.fan_in(2)).init(params)
+    narrower = make("adablock_muon with slow momentum", partition=ab.fan_in(2)).init(params)
     moved = ab.migrate(state, narrower, old=ab.fan_in(4), new=ab.fan_in(2))
     assert optax.tree.get(state, name)["kernel"].all()
     chex.assert_trees_all_equal(*relative(optax.tree.get(moved, name), optax.tree.get(state, name)))
 
 
-def test_both_options_can_be_injected():
+def test_exact_rms_and_slow_decay_can_be_injected():
     options = {"exact_rms": True, "slow_decay": 0.9}
     injected = optax.inject_hyperparams(ab.adablock_muon)(0.1, **options)
     jitted = optax.GradientTransformation(injected.init, jax.jit(injected.update))

@@ -80,7 +80,7 @@ def test_shards_that_cut_blocks_still_work(solver, kind, rule, shape, spec, dtyp
     assert_sharded_like(state, mesh, spec)
 
 
-@pytest.mark.parametrize("name", ["adablock", "adablock_muon", "adablock_muon with both options", "ada_fd"])
+@pytest.mark.parametrize("name", ["adablock", "adablock_muon", "adablock_muon with slow momentum", "ada_fd"])
 @both_meshes
 @pytest.mark.matrix
 def test_a_mesh_that_only_the_arrays_know(name, kind):

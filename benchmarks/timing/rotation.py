@@ -43,13 +43,14 @@ def update_times(width: int, every: int) -> dict[str, Any]:
 
 
 def multiply_adds(jaxpr: jax.extend.core.Jaxpr) -> int:
-    """Those of a program's matrix products, with each loop counted as often as it runs."""
+    """Those of a program's matrix products, with each loop as often as it runs, and each dearest branch."""
     total = 0
     for step in jaxpr.eqns:
         if step.primitive.name == "dot_general":
             (summed, _), _ = step.params["dimension_numbers"]
             total += step.outvars[0].aval.size * math.prod(step.invars[0].aval.shape[axis] for axis in summed)
-        total += step.params.get("length", 1) * sum(map(multiply_adds, jax.extend.core.jaxprs_in_params(step.params)))
+        inner = map(multiply_adds, jax.extend.core.jaxprs_in_params(step.params))
+        total += max(inner) if step.primitive.name == "cond" else step.params.get("length", 1) * sum(inner)
     return total
 
 
