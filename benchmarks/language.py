@@ -31,7 +31,7 @@ def normuon(schedule: optax.Schedule, b1: Any, b2: Any, weight_decay: Any) -> Tx
     return finished(schedule, weight_decay, muon, scale_by_neuron(b2))
 
 
-def muon_with_both_options(schedule: optax.Schedule, b1: Any, slow_decay: Any, weight_decay: Any) -> Tx:
+def muon_with_slow_momentum(schedule: optax.Schedule, b1: Any, slow_decay: Any, weight_decay: Any) -> Tx:
     """`adablock_muon` with `exact_rms` and `slow_decay`, but with Muon's own momentum in AdaBlock's place."""
     stages = optax.trace(b1, nesterov=True), ab.add_slow_momentum(slow_decay), ab.orthogonalize(exact_rms=True)
     return finished(schedule, weight_decay, *stages)
@@ -48,16 +48,29 @@ like_adamw = partial(Contender, knobs=AS_MUON | {"b2": 0.99}, tunes=("fine rate"
 with_options = partial(
     Contender, knobs=AS_MUON | {"slow_decay": 0.985}, tunes=("fine rate", "b1", "slow_decay", "weight_decay")
 )
-OURS, BEST = "AdaBlock-32 + Muon", "AdaBlock-32 + Muon, both options"
-ROTATED, UNTUNED = "Rotated Adam", "Rotated Adam, untuned"
+OURS, BEST = "AdaBlock-32 + Muon", "AdaBlock-32 + Muon, exact_rms and slow_decay"
+ROTATED, UNTUNED, TILTED = "Rotated Adam", "Rotated Adam, untuned", "Rotated Adam, tilted"
+
+
+def untuned(rate: float) -> Contender:
+    """`rotated_adam` at the setting that won at width 128, where its rate was half of Muon's. It is so here too."""
+    return Contender(ab.rotated_adam, AS_MUON | {"rate": rate, "b1": 0.7, "weight_decay": 0.2, "b2": 0.8})
+
+
+def tilted(rate: float) -> Contender:
+    """`untuned(rate)` with a tilt and a fifth more rate. Both were chosen on the tuning seed, at width 128."""
+    return Contender(ab.rotated_adam, untuned(round(1.2 * rate, 5)).knobs | {"tilt": 0.2})
+
+
 FIELD = {
     "Muon": MUON,
     ROTATED: like_adamw(ab.rotated_adam, knobs=AS_MUON | {"rate": 0.01, "weight_decay": 0.1, "b2": 0.9}),
+    TILTED: tilted(0.01),
     OURS: like_adamw(partial(ab.adablock_muon, block_size=32)),
     BEST: with_options(partial(ab.adablock_muon, block_size=32, exact_rms=True), follows=OURS),
     "Diagonal + Muon": like_adamw(partial(ab.adablock_muon, partition=ab.Diagonal())),
     "NorMuon": like_adamw(normuon),
-    "Muon, both options": with_options(muon_with_both_options),
+    "Muon, exact_rms and slow_decay": with_options(muon_with_slow_momentum),
     "AdamW": like_adamw(optax.adamw, knobs=AS_MUON | {"rate": 0.01, "b2": 0.99}),
 }
 
@@ -89,15 +102,20 @@ def tuned_again(name: str, *more: str) -> Contender:
     return FIELD[name]._replace(tunes=("fine rate", *more), follows=None)
 
 
-def untuned(rate: float) -> Contender:
-    """`rotated_adam` at the setting that won at width 128, where its rate was half of Muon's. It is so here too."""
-    return Contender(ab.rotated_adam, AS_MUON | {"rate": rate, "b1": 0.7, "weight_decay": 0.2, "b2": 0.8})
-
-
 WIDE_MUON = tuned_again("Muon")._replace(knobs=MUON.knobs | {"head_rate": 0.01, "embedding_rate": 0.05, "rate": 0.01})
 CONTESTS = (
     SMALL,
-    larger("language-256", 256, 32, {"Muon": tuned_again("Muon"), UNTUNED: untuned(0.00707), BEST: tuned_again(BEST)}),
+    larger(
+        "language-256",
+        256,
+        32,
+        {
+            "Muon": tuned_again("Muon"),
+            UNTUNED: untuned(0.00707),
+            f"{TILTED}, untuned": tilted(0.00707),
+            BEST: tuned_again(BEST),
+        },
+    ),
     # Runs are so dear that one seed both tunes Muon and judges it.
     larger(
         "language-512",

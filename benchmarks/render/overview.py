@@ -17,7 +17,7 @@ class Advice(NamedTuple):
     page: str
 
 
-WIDE, ROTATED = "AdaBlock-32, Nesterov", "Rotated Adam, all knobs"
+WIDE, ROTATED, TILTED = "AdaBlock-32, Nesterov", "Rotated Adam, all knobs", "Rotated Adam, tilted"
 PHYSICS = "niches.md#physics-informed-networks"
 HEADLINES = (
     Advice("A physics-informed network", "poisson-sampled", "Rotated AdaBlock-32, untuned", "Adam", PHYSICS),
@@ -25,10 +25,10 @@ HEADLINES = (
     Advice(
         "A Transformer, in place of AdamW", "race-transformer", "Rotated Adam, every 10", "AdamW", "race.md#transformer"
     ),
-    Advice("A language model, in the fewest steps", "language-128", "Rotated Adam", "Muon", "language.md"),
+    Advice("A language model, in the fewest steps", "language-128", TILTED, "Muon", "language.md"),
 )
 OTHERS = (
-    Advice("A language model, in the least time or memory", "language-128", "Muon", "Rotated Adam", "language.md"),
+    Advice("A language model, in the least time or memory", "language-128", "Muon", TILTED, "language.md"),
     Advice("A small CNN", "race-cnn", "Muon", WIDE, "race.md#cnn"),
     Advice("Gaussian splats", "splats", "Adam", "AdaBlock by rows, Nesterov", "niches.md#splats"),
 )
