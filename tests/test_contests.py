@@ -260,7 +260,7 @@ def test_the_published_runs_are_of_todays_algorithm(name, optimizer, monkeypatch
 
 @pytest.mark.parametrize("advice", overview.HEADLINES + overview.OTHERS, ids=lambda advice: advice.contest)
 def test_a_call_in_the_overview_runs_and_takes_the_steps_that_were_measured(advice):
-    page = "README.md" if advice in overview.HEADLINES else "docs/choosing.md"
+    page = "docs/choosing.md"
     (row,) = (line for line in (ROOT / page).read_text("utf-8").splitlines() if advice.job in line)
     call, peak = re.search(r"`(.*)` *\| *(\S+)", row).groups()
     names = {"ab": ab, "jax": jax, "optax": optax, "schedule": optax.constant_schedule(float(peak))}

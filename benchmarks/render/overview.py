@@ -70,9 +70,10 @@ def _row(advice: Advice, result: Result) -> dict[str, str]:
 def tables(measured: Mapping[str, Result]) -> dict[str, Table]:
     """The two tables. A job that has not been measured has no row."""
     rows = {own: _row(own, measured[own.contest]) for own in HEADLINES + OTHERS if own.contest in measured}
+    in_brief = "For", "Against tuned", "Steps to the same loss", "Time to it", "State"
     return {
         "overview": [row | {"For": f"[{advice.job}](benchmarks/{advice.page})"} for advice, row in rows.items()],
-        "headline": [row for advice, row in rows.items() if advice in HEADLINES],
+        "headline": [{key: row[key] for key in in_brief} for advice, row in rows.items() if advice in HEADLINES],
     }
 
 
