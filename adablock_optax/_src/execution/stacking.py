@@ -12,27 +12,26 @@ FEWEST_SHARING_A_KERNEL = 16
 
 def stacked(arrays: list[jax.Array], dtype: jax.typing.DTypeLike) -> jax.Array:
     """What `jnp.stack` gives."""
-    if sharding.auto_devices(arrays[0]) > 1 and not _is_long(arrays):  # Flattening would gather a sharded array.
+    is_long = _is_long(len(arrays), arrays[0])
+    if sharding.auto_devices(arrays[0]) > 1 and not is_long:  # Flattening would gather a sharded array.
         return jnp.stack(arrays, dtype=dtype)
     # A CPU copies flat arrays several times faster than those with a short last axis.
     flat = jax.lax.concatenate([jax.lax.reshape(array, (array.size,)).astype(dtype) for array in arrays], 0)
-    return (_worked_out(flat) if _is_long(arrays) else flat).reshape(len(arrays), *arrays[0].shape)
+    return (_worked_out(flat) if is_long else flat).reshape(len(arrays), *arrays[0].shape)
 
 
 def unstacked(stack: jax.Array) -> list[jax.Array]:
     """What `jnp.unstack` gives."""
-    if not _is_long(stack):
+    if not _is_long(len(stack), stack):
         return list(jnp.unstack(stack))
     base = math.ceil(math.sqrt(len(stack)))  # Two digits of this base keep the loop that makes them short.
     stack, digits = _worked_out(stack), opaque_indices(base)
     return [_at(stack, base, digits[index // base], digits[index % base]) for index in range(len(stack))]
 
 
-def _is_long(stack: jax.Array | list[jax.Array]) -> bool:
-    """On a mesh no stack counts as long, since a slice at an unknown index would gather it."""
-    return len(stack) >= FEWEST_SHARING_A_KERNEL and not sharding.on_auto_mesh(
-        stack if isinstance(stack, jax.Array) else stack[0]
-    )
+def _is_long(count: int, example: jax.Array) -> bool:
+    """Whether so many arrays share one kernel. Not on a mesh, where a slice at an unknown index would gather them."""
+    return count >= FEWEST_SHARING_A_KERNEL and not sharding.on_auto_mesh(example)
 
 
 def _worked_out(stack: jax.Array) -> jax.Array:

@@ -45,8 +45,8 @@ def by_leaves(update: Update, rotated: Sequence[Rotated], gradients: optax.Updat
     own_gradients, new_mu = trees.leaves_by_path(gradients), dict[trees.Path, jax.Array]()
     for stack, leaves, memo in rotated:
         own_gradients |= step.as_leaves(stack, memo.rotated, stack.own(own_gradients))
-        if leaves.momenta and memo.moments:
-            new_mu |= step.as_leaves(stack, memo.moments.mu, leaves.momenta.mu)
+        if leaves.moments and memo.moments:
+            new_mu |= step.as_leaves(stack, memo.moments.mu, leaves.moments.mu)
     if new_mu:
         state = (state[0]._replace(mu=trees.with_leaves(state[0].mu, new_mu)), *state[1:])
 
@@ -79,9 +79,9 @@ def by_stacks(update: Update, rotated: Sequence[Rotated], gradients: optax.Updat
     found, mu, nu = map(trees.leaves_by_path, (updates, new.mu, new.nu))
     directions = [found[own.stack.paths[0]] for own in rotated]
     for stack, leaves, _ in rotated:
-        assert leaves.momenta
-        mu |= step.as_leaves(stack, mu[stack.paths[0]], leaves.momenta.mu)
-        nu |= step.as_leaves(stack, nu[stack.paths[0]][..., 0], jax.tree.map(trees.widened, leaves.momenta.nu))
+        assert leaves.moments
+        mu |= step.as_leaves(stack, mu[stack.paths[0]], leaves.moments.mu)
+        nu |= step.as_leaves(stack, nu[stack.paths[0]][..., 0], jax.tree.map(trees.widened, leaves.moments.nu))
         found |= leaves.gradients  # They keep the leaves' places in the tree.
     new = new._replace(
         mu=trees.with_leaves(old.mu, mu),

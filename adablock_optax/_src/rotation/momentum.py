@@ -17,7 +17,7 @@ from adablock_optax._src.stages import moment_states
 from adablock_optax._src.storage.packing import is_variance
 
 
-class Moments(NamedTuple):
+class StackedMoments(NamedTuple):
     """One stack's m and V's diagonal, both as `[count, inputs, outputs]`."""
 
     mu: jax.Array
@@ -26,7 +26,7 @@ class Moments(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Momenta:
+class LeafMoments:
     """The moments of one stack's leaves, as `block_moments` keeps them.
 
     Attributes:
@@ -43,13 +43,13 @@ class Momenta:
     b2: Scalar
     block_size: int = dataclasses.field(metadata={"static": True})
 
-    def matrices(self, stack: Stack) -> Moments:
+    def matrices(self, stack: Stack) -> StackedMoments:
         """An entry of m that an edit has left not finite counts as 0, or a turn would spread it."""
         mu = stack.matrices(self.mu)
         variances = {path: _diagonal(nu) for path, nu in self.nu.items()} if self.block_size else self.nu
-        return Moments(jnp.where(jnp.isfinite(mu), mu, 0), stack.matrices(variances))
+        return StackedMoments(jnp.where(jnp.isfinite(mu), mu, 0), stack.matrices(variances))
 
-    def held(self, old: Moments, turned: jax.Array) -> Moments:
+    def held(self, old: StackedMoments, turned: jax.Array) -> StackedMoments:
         """With the turned m, held within the root of V's corrected diagonal.
 
         A turn can put m where V has seen nothing, and Adam would divide that by eps. A block would do the same to
@@ -81,7 +81,7 @@ class Reader:
     mu_dtype: jax.typing.DTypeLike | None = None
     is_diagonal: bool = False
 
-    def read(self, inner_state: optax.OptState, stacks: tuple[Stack, ...]) -> list[Momenta]:
+    def read(self, inner_state: optax.OptState, stacks: tuple[Stack, ...]) -> list[LeafMoments]:
         """The moments of each stack."""
         moments, count = inner_state[0], states.unboxed(inner_state[0].count)
         nu, codes = trees.leaves_by_path(moments.nu), trees.leaves_by_path(getattr(moments, "codes", None))
@@ -90,8 +90,8 @@ class Reader:
         def block_size(path: trees.Path) -> int:
             return 2 * (codes[path].shape[-1] if codes else nu[path].shape[-1] - 1)
 
-        def of_stack(stack: Stack) -> Momenta:
+        def of_stack(stack: Stack) -> LeafMoments:
             own = {path: nu[path][..., None] for path in stack.paths} if codes else stack.own(nu)
-            return Momenta(stack.own(mu), own, count, self.b2, max(map(block_size, stack.paths)))
+            return LeafMoments(stack.own(mu), own, count, self.b2, max(map(block_size, stack.paths)))
 
         return list(map(of_stack, stacks))

@@ -161,12 +161,12 @@ class _Rotation:
         new = old._replace(steps=jnp.asarray(optax.safe_increment(old.steps)))
         if not stacks:
             return new, []
-        momenta: Sequence[momentum.Momenta | None] = [None] * len(stacks)
+        moments: Sequence[momentum.LeafMoments | None] = [None] * len(stacks)
         if self.moments:
-            momenta = self.moments.read(old.inner_state, stacks)
+            moments = self.moments.read(old.inner_state, stacks)
         leaves = [
             step.Leaves(stack.own(gradients), {x.axis: stack.own(stored[x.axis]) for x in stack.frame.sides}, own)
-            for stack, own in zip(stacks, momenta, strict=True)
+            for stack, own in zip(stacks, moments, strict=True)
         ]
         entered = step.enter(stacks, self.products, leaves, step.Scalars(new.steps, self.decay, self.every))
         for axis, name in NAMES.items():

@@ -51,10 +51,15 @@ class Frame(Matrices):
         """The inputs or the outputs, if they are rotated."""
         return next((side for side in self.sides if side.axis == axis), None)
 
+    @property
+    def padded_lengths(self) -> tuple[int, ...]:
+        """The numbers of inputs and of outputs, once the last tile of each rotated side is filled."""
+        return tuple(side.tiles * side.tile_length if (side := self.side(x)) else self.lengths[x] for x in NAMES)
+
     def as_matrices(self, leaf: jax.Array) -> jax.Array:
         """From the leaf's shape to `[count, inputs, outputs]`, with zeros to fill each side's last tile."""
         matrices = super().as_matrices(leaf)
-        missing = [side.tiles * side.tile_length - side.length if side else 0 for side in map(self.side, NAMES)]
+        missing = [padded - length for padded, length in zip(self.padded_lengths, self.lengths, strict=True)]
         return jnp.pad(matrices, [(0, 0), (0, missing[0]), (0, missing[1])]) if any(missing) else matrices
 
     def as_leaf(self, matrices: jax.Array) -> jax.Array:

@@ -13,7 +13,7 @@ from adablock_optax._src.basics.scopes import standard_promotion
 from adablock_optax._src.execution import explicit_axes, spreading
 from adablock_optax._src.rotation import bases, guards
 from adablock_optax._src.rotation.bases import Bases
-from adablock_optax._src.rotation.momentum import Momenta, Moments
+from adablock_optax._src.rotation.momentum import LeafMoments, StackedMoments
 from adablock_optax._src.rotation.products import Products
 from adablock_optax._src.rotation.sides import INPUTS, OUTPUTS
 from adablock_optax._src.rotation.stacks import Arrays, Stack
@@ -26,11 +26,11 @@ Stored = Mapping[int, Arrays]
 
 
 class Leaves(NamedTuple):
-    """The arrays of one stack's leaves. There are `momenta` if the inner m is to be turned with the bases."""
+    """The arrays of one stack's leaves. There are `moments` if the inner m is to be turned with the bases."""
 
     gradients: Arrays
     stored: Stored
-    momenta: Momenta | None
+    moments: LeafMoments | None
 
 
 class Memo(NamedTuple):
@@ -48,7 +48,7 @@ class Memo(NamedTuple):
     spectrum: jax.Array | None
     gradient: jax.Array
     rotated: jax.Array
-    moments: Moments | None
+    moments: StackedMoments | None
 
 
 class Scalars(NamedTuple):
@@ -64,7 +64,7 @@ class _Observed(NamedTuple):
 
     gradient: jax.Array
     tamed: guards.Tamed
-    moments: Moments | None
+    moments: StackedMoments | None
 
 
 class _Turnable(NamedTuple):
@@ -130,12 +130,12 @@ def as_matrices(stack: Stack, leaves: Arrays, like: jax.Array) -> jax.Array:
 
 
 def _memo_specs(stack: Stack, mesh: AbstractMesh) -> Memo:
-    """Gives each device of an Explicit mesh whole matrices as far as they go round, and then rows."""
+    """As `spreading.spread` deals out a stack. But an Explicit mesh can split only the rows that it divides evenly."""
     free = explicit_axes.free_axes(mesh)
     names = [name for name in mesh.explicit_axes if name in free]
     by_matrix = spreading.axes_that_divide(stack.count, mesh, names)
-    rows = inputs.tiles * inputs.tile_length if (inputs := stack.frame.side(INPUTS)) else stack.frame.lengths[INPUTS]
-    by_row = spreading.axes_that_divide(rows, mesh, [name for name in names if name not in by_matrix])
+    others = [name for name in names if name not in by_matrix]
+    by_row = spreading.axes_that_divide(stack.frame.padded_lengths[INPUTS], mesh, others)
     whole, in_rows = PartitionSpec(by_matrix or None), PartitionSpec(by_matrix or None, by_row or None)
     return Memo(whole, whole, in_rows, in_rows, in_rows)  # type: ignore[arg-type]
 
@@ -150,7 +150,7 @@ def _observe(products: Products, scalars: Scalars, stack: Stack, leaves: Leaves)
     tamed = guards.tamed(gradient, level, decay)
     rotated = products.turn(tamed.matrices, bases.vectors_of(old))
     rate = (1 - decay) / (1 - decay ** scalars.step.astype(stack.dtype))
-    moments = leaves.momenta.matrices(stack) if leaves.momenta else None
+    moments = leaves.moments.matrices(stack) if leaves.moments else None
     turnable = _Turnable(bases.observed(old, rotated, rate, products), rotated, moments.mu if moments else None)
     return _Observed(gradient, tamed, moments), turnable
 
@@ -199,6 +199,6 @@ def _hand_over(products: Products, stack: Stack, leaves: Leaves, old: _Observed,
     stored = {axis: stack.written(basis, tamed.level, leaves.stored[axis]) for axis, basis in new.bases.items()}
     spectrum = bases.variances(new.bases[OUTPUTS].gram) if OUTPUTS in new.bases else None
     moments = None
-    if leaves.momenta and old.moments and new.momentum is not None:
-        moments = leaves.momenta.held(old.moments, new.momentum)
+    if leaves.moments and old.moments and new.momentum is not None:
+        moments = leaves.moments.held(old.moments, new.momentum)
     return stored, Memo(vectors, spectrum, old.gradient, rotated, moments)
