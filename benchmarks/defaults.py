@@ -13,7 +13,7 @@ from benchmarks.harness import cli, results, tuning
 from benchmarks.harness.contest import Contender, Contest
 from benchmarks.harness.runs import Runs
 from benchmarks.harness.training import Knobs
-from benchmarks.render import tables
+from benchmarks.render import overview
 
 CONTESTS = {contest.name: contest for contest in (*niches.CONTESTS, *race.CONTESTS, language.SMALL)}
 EQUATIONS = "burgers", "poisson", "poisson-sampled", "helmholtz"
@@ -22,12 +22,8 @@ EQUATIONS = "burgers", "poisson", "poisson-sampled", "helmholtz"
 def row(contest: Contest, alias: str, data: Path | None, folder: Path) -> dict[str, Any]:
     """Tunes the alias's rate by doubling and halving it, and runs it on the contest's seeds."""
     result = results.read(folder / f"{contest.name}.json")
-    steps, entries = result["contest"]["steps"], result["entries"]
-    losses = {name: tables.losses_of(entry)[steps] for name, entry in entries.items()}
-    adam = "Adam" if "Adam" in entries else "AdamW"
-    best = min((name for name in entries if entries[name]["call"].startswith("ab.")), key=lambda x: np.mean(losses[x]))
-
-    start = {knob: entries[best]["knobs"][knob] for knob in ("rate", *contest.shared)}
+    steps, best = result["contest"]["steps"], result["entries"][overview.our_best(result)]
+    start = {knob: best["knobs"][knob] for knob in ("rate", *contest.shared)}
     alone = dataclasses.replace(contest, contenders={alias: Contender(getattr(ab, alias), start)})
     runs = Runs(folder / "runs" / f"{contest.runs or contest.name}.jsonl", alone.trainers(contest.task(data)))
 
@@ -35,9 +31,7 @@ def row(contest: Contest, alias: str, data: Path | None, folder: Path) -> dict[s
         return runs.losses(alias, knobs, steps, seeds)
 
     knobs, _ = tuning.tune(lambda knobs: float(np.mean(losses_at(knobs))), [start], ["rate"])
-    columns = {"with defaults": losses_at(knobs, contest.seeds), "our best": losses[best], "tuned Adam": losses[adam]}
-    cells = {heading: tables.over_seeds(own, contest.stored_as).split(" (")[0] for heading, own in columns.items()}
-    return {"contest": contest.name, "call": f"`{alias}`", "rate": knobs["rate"], "measure": contest.measure} | cells
+    return {"contest": contest.name, "alias": alias, "rate": knobs["rate"], "losses": losses_at(knobs, contest.seeds)}
 
 
 if __name__ == "__main__":
@@ -47,9 +41,9 @@ if __name__ == "__main__":
     )
     args = parser.parse_args()
     path = args.results / "defaults.json"
-    rows = {(own["contest"], own["call"]): own for own in results.read(path).get("tables", {}).get("defaults", ())}
+    rows = {(own["contest"], own["alias"]): own for own in results.read(path).get("tables", {}).get("bare calls", ())}
     for name in args.only:
         for alias in ("rotated_adam", "rotated_adablock") if name in EQUATIONS else ("rotated_adam",):
-            rows[name, f"`{alias}`"] = row(CONTESTS[name], alias, args.data, args.results)
+            rows[name, alias] = row(CONTESTS[name], alias, args.data, args.results)
             in_order = sorted(rows.values(), key=lambda own: list(CONTESTS).index(own["contest"]))
-            results.save(path, tables={"defaults": in_order})
+            results.save(path, tables={"bare calls": in_order})

@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import numpy as np
+
 from benchmarks.render import figures as all_figures
-from benchmarks.render.tables import Result, Table, step_seconds, steps_ratio
+from benchmarks.render.tables import Result, Table, losses_of, over_seeds, step_seconds, steps_ratio
 
 
 class Advice(NamedTuple):
@@ -67,11 +69,35 @@ def _row(advice: Advice, result: Result) -> dict[str, str]:
     }
 
 
+def _final_losses(result: Result, name: str) -> list[float]:
+    return losses_of(result["entries"][name])[result["contest"]["steps"]]
+
+
+def our_best(result: Result) -> str:
+    """Of a contest's entries from this package, the one that ends lowest."""
+    ours = [name for name, entry in result["entries"].items() if entry["call"].startswith("ab.")]
+    return min(ours, key=lambda name: np.mean(_final_losses(result, name)))
+
+
+def _bare_call(run: Result, result: Result) -> dict[str, str]:
+    """An alias with its defaults, beside the tuned entries of the same contest."""
+    about, adam = result["contest"], "Adam" if "Adam" in result["entries"] else "AdamW"
+    columns = {
+        "with defaults": run["losses"],
+        "our best": _final_losses(result, our_best(result)),
+        "tuned Adam": _final_losses(result, adam),
+    }
+    row = {"contest": about["name"], "call": f"`{run['alias']}`", "rate": run["rate"], "measure": about["measure"]}
+    return row | {heading: over_seeds(own, about["stored_as"], with_range=False) for heading, own in columns.items()}
+
+
 def tables(measured: Mapping[str, Result]) -> dict[str, Table]:
-    """The two tables. A job that has not been measured has no row."""
+    """The three tables. A job that has not been measured has no row."""
     rows = {own: _row(own, measured[own.contest]) for own in HEADLINES + OTHERS if own.contest in measured}
     in_brief = "For", "Against tuned", "Steps to the same loss", "Time to it", "State"
+    bare_calls = measured["defaults"]["tables"]["bare calls"] if "defaults" in measured else []
     return {
+        "defaults": [_bare_call(run, measured[run["contest"]]) for run in bare_calls],
         "overview": [row | {"For": f"[{advice.job}](benchmarks/{advice.page})"} for advice, row in rows.items()],
         "headline": [{key: row[key] for key in in_brief} for advice, row in rows.items() if advice in HEADLINES],
     }

@@ -43,13 +43,13 @@ def with_error(value: float, error: float) -> str:
     return f"{value:.{decimals}f} ± {error:.{decimals}f}"
 
 
-def over_seeds(values: Sequence[float], stored_as: str = "itself") -> str:
+def over_seeds(values: Sequence[float], stored_as: str = "itself", with_range: bool = True) -> str:
     """The mean and its standard error. For logarithms, the geometric mean and the range."""
     values = np.array(values, float) * (-1 if stored_as == "negative" else 1)
     if not np.isfinite(values).all():
         return "diverged"
     if stored_as == "log10":
-        return f"{10 ** values.mean():.1e} ({10 ** values.min():.1e} to {10 ** values.max():.1e})"
+        return f"{10 ** values.mean():.1e}" + f" ({10 ** values.min():.1e} to {10 ** values.max():.1e})" * with_range
     if len(values) == 1:
         return number(values[0], 4)
     return with_error(values.mean(), values.std(ddof=1) / len(values) ** 0.5)
