@@ -42,7 +42,7 @@ def solvers(size: int) -> dict[str, float]:
         "plain, bounds": warm(plain_adablock(1e-3, size, BOUNDS), params, size),
     }
     times = nanoseconds(calls, params, rounds=3)
-    ratios = clock.ratios(times, "plain ÷ native", "plain, bounds ÷ native, bounds", "native ÷ Adam")
+    ratios = clock.ratios(times, "native ÷ plain", "native, bounds ÷ plain, bounds", "native ÷ Adam")
     return {name: time for name, time in times.items() if name != "plain, bounds"} | ratios
 
 
@@ -58,7 +58,7 @@ def large_leaf(size: int) -> dict[str, float]:
         "float64": jax.enable_x64()(wide),
     }
     times = nanoseconds(calls, params)
-    return times | clock.ratios(times, "Muon ÷ AdaBlock", "float64 ÷ AdaBlock", "AdaBlock ÷ AdamW")
+    return times | clock.ratios(times, "AdaBlock ÷ Muon", "float64 ÷ AdaBlock", "AdaBlock ÷ AdamW")
 
 
 def moments(size: int) -> dict[str, float]:
