@@ -58,14 +58,19 @@ def untuned(rate: float) -> Contender:
 
 
 def tilted(rate: float) -> Contender:
-    """`untuned(rate)` with a tilt and a fifth more rate. Both were chosen on the tuning seed, at width 128."""
+    """`untuned(rate)` with the tilt that won at width 128, and a fifth more rate."""
     return Contender(ab.rotated_adam, untuned(round(1.2 * rate, 5)).knobs | {"tilt": 0.2})
 
 
 FIELD = {
     "Muon": MUON,
     ROTATED: like_adamw(ab.rotated_adam, knobs=AS_MUON | {"rate": 0.01, "weight_decay": 0.1, "b2": 0.9}),
-    TILTED: tilted(0.01),
+    TILTED: Contender(
+        ab.rotated_adam,
+        AS_MUON | {"b2": 0.9, "tilt": 0.2},
+        ("fine rate", "tilt", "b1", "weight_decay", "b2"),
+        follows=ROTATED,
+    ),
     OURS: like_adamw(partial(ab.adablock_muon, block_size=32)),
     BEST: with_options(partial(ab.adablock_muon, block_size=32, exact_rms=True), follows=OURS),
     "Diagonal + Muon": like_adamw(partial(ab.adablock_muon, partition=ab.Diagonal())),
@@ -121,7 +126,7 @@ CONTESTS = (
         "language-512",
         512,
         32,
-        {"Muon": WIDE_MUON, UNTUNED: untuned(0.00354)},
+        {"Muon": WIDE_MUON, UNTUNED: untuned(0.00354), f"{TILTED}, untuned": tilted(0.00354)},
         seeds=(6,),
         tuning_seeds=(6,),
         follows=None,

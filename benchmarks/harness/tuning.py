@@ -10,7 +10,7 @@ MOMENTUM = 0.0, 0.4, 0.6, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99, 0.995
 MEMORY = 0.5, 0.8, 0.95, 0.99, 0.999, 0.9999
 SLOW = 0.9, 0.94, 0.97, 0.985, 0.993, 0.997, 0.999
 DECAYS = {"b1": MOMENTUM, "beta": MOMENTUM, "b2": MEMORY, "adam_b2": MEMORY, "slow_decay": SLOW}
-LADDERS: Ladders = {**DECAYS, "every": (1, 2, 5, 10), "nesterov": (0, 1)}
+LADDERS: Ladders = {**DECAYS, "every": (1, 2, 5, 10), "nesterov": (0, 1), "tilt": (0.0, 0.1, 0.2, 0.3, 0.4, 0.5)}
 """The values that these knobs may take."""
 FACTORS = {"fine rate": 2**0.5, "eps": 10, "damping": 10, "delta": 10}
 """Any other knob is doubled and halved."""
