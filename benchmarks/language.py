@@ -117,7 +117,7 @@ CONTESTS = (
         {
             "Muon": tuned_again("Muon"),
             UNTUNED: untuned(0.00707),
-            f"{TILTED}, untuned": tilted(0.00707),
+            f"{TILTED}, rate tuned": tilted(0.00707)._replace(tunes=("fine rate",)),
             BEST: tuned_again(BEST),
         },
     ),

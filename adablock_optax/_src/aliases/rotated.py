@@ -110,7 +110,7 @@ def rotated_adam(
     Args:
         b2: The decay rate of the second moment, and of G Gᵀ and GᵀG.
         tilt: Moves each matrix's step toward the outputs whose gradients vary least, and keeps its length. Each rotated
-            output's step is divided by its variance to this power. It is meant for Transformers, where 0.2 saves
+            output's step is divided by its variance to this power. On Transformers up to 256 wide, 0.2 saves a few
             steps. None means 0.
 
     Examples:
