@@ -9,7 +9,7 @@ from typing import Any
 import matplotlib.figure
 import numpy as np
 
-from benchmarks.render.tables import Result, losses_of, step_seconds
+from benchmarks.render.tables import Result, final_losses, losses_of, step_seconds
 
 Figure = Sequence[Mapping[str, Any]]
 """Panels. Each has "lines", from a label to its x and y, and Matplotlib's `Axes.set` arguments under "axes".
@@ -44,7 +44,7 @@ def _against_state(result: Result) -> Figure:
     (rival, first), *_ = result["entries"].items()
     lines, labels, ticks = {}, [], [0.5, 1, 2, 4, 8, 16]
     for name, entry in result["entries"].items():
-        point = entry["state bytes"] / first["state bytes"], np.mean(losses_of(entry)[result["contest"]["steps"]])
+        point = entry["state bytes"] / first["state bytes"], np.mean(final_losses(result, name))
         lines.setdefault(re.sub(r"-\d+", "", name), []).append(point)
         labels += [(size, *point) for size in re.findall(r"-(\d+)", name)]
     axes = {"xlabel": f"state ÷ {rival}'s", "ylabel": "final validation loss", "xscale": "log", "xticks": ticks}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.render import figures as all_figures
-from benchmarks.render.tables import Result, Table, losses_of, over_seeds, step_seconds, steps_ratio
+from benchmarks.render.tables import Result, Table, final_losses, over_seeds, step_seconds, steps_ratio
 
 
 class Advice(NamedTuple):
@@ -69,14 +69,10 @@ def _row(advice: Advice, result: Result) -> dict[str, str]:
     }
 
 
-def _final_losses(result: Result, name: str) -> list[float]:
-    return losses_of(result["entries"][name])[result["contest"]["steps"]]
-
-
 def our_best(result: Result) -> str:
     """Of a contest's entries from this package, the one that ends lowest."""
     ours = [name for name, entry in result["entries"].items() if entry["call"].startswith("ab.")]
-    return min(ours, key=lambda name: np.mean(_final_losses(result, name)))
+    return min(ours, key=lambda name: np.mean(final_losses(result, name)))
 
 
 def _bare_call(run: Result, result: Result) -> dict[str, str]:
@@ -84,8 +80,8 @@ def _bare_call(run: Result, result: Result) -> dict[str, str]:
     about, adam = result["contest"], "Adam" if "Adam" in result["entries"] else "AdamW"
     columns = {
         "with defaults": run["losses"],
-        "our best": _final_losses(result, our_best(result)),
-        "tuned Adam": _final_losses(result, adam),
+        "our best": final_losses(result, our_best(result)),
+        "tuned Adam": final_losses(result, adam),
     }
     row = {"contest": about["name"], "call": f"`{run['alias']}`", "rate": run["rate"], "measure": about["measure"]}
     return row | {heading: over_seeds(own, about["stored_as"], with_range=False) for heading, own in columns.items()}

@@ -61,6 +61,11 @@ def losses_of(entry: Result) -> ladder.Ladder:
     return dict(sorted(found.items()))
 
 
+def final_losses(result: Result, name: str) -> list[float]:
+    """Each seed's loss after a run of the contest's own length."""
+    return losses_of(result["entries"][name])[result["contest"]["steps"]]
+
+
 def steps_ratio(result: Result, name: str) -> tuple[float, float] | None:
     """A contender's steps over the rival's, at an equal loss, and that ratio's relative standard error."""
     (rival, first), *_ = result["entries"].items()
@@ -93,7 +98,7 @@ def _against_the_rival(result: Result, name: str) -> dict[str, Any]:
     steps, time, seconds = f"steps ÷ {rival}'s", f"time ÷ {rival}'s", step_seconds(result, name)
     if name == rival:
         return {"seeds ahead": "", steps: "1", time: "1" if seconds else None}
-    own, rivals = (losses_of(result["entries"][side])[result["contest"]["steps"]] for side in (name, rival))
+    own, rivals = final_losses(result, name), final_losses(result, rival)
     cells = {"seeds ahead": f"{np.sum(np.less(own, rivals))}/{len(own)}", steps: "not bracketed"}
     if found := steps_ratio(result, name):
         ratio, error = found[0], found[0] * found[1]
@@ -116,10 +121,10 @@ def _to_the_goal(result: Result, name: str) -> dict[str, Any]:
     return {f"steps to {level}": f"{steps:,.0f} ± {steps * error:,.0f}", f"seconds to {level}": each and steps * each}
 
 
-def _gain_kept(result: Result, entry: Result) -> str:
+def _gain_kept(result: Result, name: str) -> str:
     """For a contender that takes another's knobs untuned: the share of that one's gain on the rival that it keeps."""
-    entries = next(iter(result["entries"].values())), result["entries"][entry["follows"]], entry
-    rivals, leaders, own = (np.array(losses_of(side)[result["contest"]["steps"]]) for side in entries)
+    names = next(iter(result["entries"])), result["entries"][name]["follows"], name
+    rivals, leaders, own = (np.array(final_losses(result, side)) for side in names)
     gain, lost = np.mean(rivals - leaders), own - leaders
     return f"{1 - lost.mean() / gain:.0%} ± {lost.std(ddof=1) / len(lost) ** 0.5 / abs(gain):.0%}"
 
@@ -131,12 +136,12 @@ def _setting(entry: Result) -> str:
 def _outcome(result: Result, name: str, matched: bool) -> dict[str, Any]:
     about, entry = result["contest"], result["entries"][name]
     measure = about["measure"] + (f" at {about['steps']} steps" if about["steps"] != about["rival_steps"] else "")
-    row = {measure: over_seeds(losses_of(entry)[about["steps"]], about["stored_as"])}
+    row = {measure: over_seeds(final_losses(result, name), about["stored_as"])}
     if "test" in entry:
         row[f"test {about['test_metric']}"] = over_seeds(entry["test"])
         row["in the paper"] = f"{about['published'][name]:.2f}" if name in about["published"] else None
     if entry["follows"] and not entry["tuning runs"]:
-        row["gain kept"] = _gain_kept(result, entry)
+        row["gain kept"] = _gain_kept(result, name)
     if matched:
         row |= _against_the_rival(result, name) if about.get("goal") is None else _to_the_goal(result, name)
     elif seconds := step_seconds(result, name):
