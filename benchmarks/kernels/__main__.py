@@ -1,7 +1,9 @@
 """Counts each CUDA kernel's instructions, bytes and registers, with no card. It needs nvcc, cuobjdump and nvdisasm.
 
 One warp of the H100's machine code is run in a simulator, on a sound state, and its result is checked against float64.
-The times that follow from the counts are a model, and not a measurement.
+The method is the resolvents, and no row is aligned. Instructions are counted for blocks on an earlier axis, and then on
+the last. The times that follow from the counts are a model, and not a measurement. It ignores the slower instructions,
+and latency, which at sizes 16 and 32 the solve's registers leave only eight warps on a processor to hide.
 """
 
 import re

@@ -31,8 +31,10 @@ class RotationState(NamedTuple):
     Attributes:
         steps: How many have been taken. It is not named `count`, so that `optax.tree.get` finds the inner one.
         inputs: What is known of each matrix's inputs: their bases and Gram matrices. It is like the parameters, each
-            leaf with one more axis of as many slots as those fill. Zeros stand for the identity. Where the side is not
-            rotated, there is one unused slot of int8. It is None if only outputs are rotated.
+            leaf with one more axis of as many slots as those fill. Read flat, a leaf has an equal stretch for each of
+            its matrices: the tiles' bases, their Gram matrices, and then zeros. The Gram matrices' trace is the largest
+            entry of the recent gradients. All zeros stand for the identity. Where the side is not rotated, there is one
+            unused slot of int8. It is None if only outputs are rotated.
         outputs: The same for the outputs.
         inner_state: The inner transformation's. Its moments are those of the rotated gradients.
     """

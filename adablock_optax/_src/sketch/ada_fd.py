@@ -24,8 +24,8 @@ class AdaFDState(NamedTuple):
 
     Attributes:
         count: Steps so far.
-        sketch: Each leaf is shaped `param.shape + (τ,)`. All slots but the last are the rows of S. The last, whose
-            row is always zero, holds √Δ in every coordinate. `diagnostics` reads it.
+        sketch: Each leaf is shaped `param.shape + (min(sketch_size, param.size + 1),)`. The slots are the rows of S,
+            longest first. The last, whose row is always zero, holds √Δ in every coordinate.
         gradient_sum: For dual averaging, the sum of all gradients. Otherwise None.
         anchor: For dual averaging, the parameters at the first step. Otherwise None.
     """

@@ -20,11 +20,13 @@ class BlockMomentsState(NamedTuple):
     Attributes:
         count: Steps so far.
         mu: The first moment, like the parameters. None without momentum.
-        nu: The second moment V, each leaf shaped `param.shape + (block_size // 2 + 1,)`. A leaf that `migrate` has
-            added holds minus its variances for its first steps.
+        nu: The second moment V, each leaf shaped `param.shape + (block_size // 2 + 1,)`. In a block of r weights,
+            slot k of weight i holds V[i, (i + k) mod r], so slot 0 is Adam's second moment. A leaf that `migrate` has
+            added holds minus its variances, until the count reaches a multiple of 32.
         nu_scale: The last step's bias correction: V̂ = `nu_scale * nu`. Between `from_adam` or `migrate` and the next
             step it can be negative, and is then minus the count with which to go on.
-        fingerprint: Identifies the partition that `nu` was built with. 0 matches any.
+        fingerprint: A uint32 that identifies the partition that `nu` was built with. 0 matches any. It has 24 bits, so
+            that it survives float32.
     """
 
     count: jax.Array  # type: ignore[assignment]
@@ -41,7 +43,9 @@ class CodedMomentsState(NamedTuple):
         count: Steps so far.
         mu: The first moment, like the parameters. None without momentum.
         nu: V's diagonal, like the parameters. It is Adam's second moment.
-        codes: The rest of V, in int8 or int16, each leaf shaped `param.shape + (max(1, block_size // 2),)`.
+        codes: The rest of V, in int8 or int16, each leaf shaped `param.shape + (max(1, block_size // 2),)`. With a
+            block's slots read weight after weight, number i (i - 1) / 2 + k is entry [i, k] of the Cholesky factor of
+            its correlations, for k < i. `storage/encoding.py` defines the codes.
         nu_scale: As in `BlockMomentsState`.
         fingerprint: Identifies the partition and `nu_bits` that the codes were built with. 0 matches any.
     """

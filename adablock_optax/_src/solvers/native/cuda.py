@@ -1,4 +1,8 @@
-"""The native solver on an NVIDIA GPU, with a team of threads on each block. It has never run on one."""
+"""The native solver on an NVIDIA GPU, with a team of threads on each block. It has never run on one.
+
+V's triangle is in registers for blocks of up to 64, and in local memory above that. Every kernel fits the shared memory
+of a T4.
+"""
 
 import ctypes
 import dataclasses
