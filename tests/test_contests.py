@@ -242,6 +242,9 @@ PROBED = [
     ("race-autoencoder", "AdaBlock-32 + Muon"),
     ("memory-autoencoder", "AdaBlock-16, 8 bits"),
     ("densenet-small", "AdaBlock-Clip"),
+    ("recipe-fourier", "Rotated Adam"),
+    ("recipe-jinns", "Rotated AdaBlock-32, untuned"),
+    ("recipe-curve", "AdaBlock, one block"),
 ]
 
 

@@ -20,13 +20,12 @@ class Advice(NamedTuple):
 
 
 WIDE, ROTATED, TILTED = "AdaBlock-32, Nesterov", "Rotated Adam, all knobs", "Rotated Adam, tilted"
+EVERY_TEN = "Rotated Adam, every 10"
 PHYSICS = "niches.md#physics-informed-networks"
 HEADLINES = (
     Advice("A physics-informed network", "poisson-sampled", "Rotated AdaBlock-32, untuned", "Adam", PHYSICS),
     Advice("LoRA fine-tuning", "lora", WIDE, "Adam", "niches.md#lora"),
-    Advice(
-        "A Transformer, in place of AdamW", "race-transformer", "Rotated Adam, every 10", "AdamW", "race.md#transformer"
-    ),
+    Advice("A Transformer, in place of AdamW", "race-transformer", EVERY_TEN, "AdamW", "race.md#transformer"),
     Advice("A language model, in the fewest steps", "language-128", TILTED, "Muon", "language.md"),
 )
 OTHERS = (
@@ -39,6 +38,7 @@ PLOTTED = {
     "AdaBlock-16": "adablockw",
     WIDE: "adablockw, blocks of 32, Nesterov",
     ROTATED: "rotated_adam",
+    EVERY_TEN: "rotated_adam, every=10",
     "Muon, all knobs": "Muon",
 }
 """From the race's names to the plot's."""
@@ -100,7 +100,7 @@ def tables(measured: Mapping[str, Result]) -> dict[str, Table]:
 
 
 def figures(measured: Mapping[str, Result]) -> dict[str, all_figures.Figure]:
-    """Five lines of the race's Transformer, against the steps in a run."""
+    """Six lines of the race's Transformer, against the steps in a run."""
     if "race-transformer" not in measured:
         return {}
     panel, _ = all_figures.of(measured["race-transformer"])["race-transformer"]
