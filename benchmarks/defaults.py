@@ -1,4 +1,4 @@
-"""What the README's two calls lose with only their rate tuned, against the best fully tuned optimizer of ours."""
+"""What the rotated optimizers lose with only their rate tuned, against the best fully tuned optimizer of ours."""
 
 import dataclasses
 from collections.abc import Sequence

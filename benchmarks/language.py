@@ -49,18 +49,7 @@ with_options = partial(
     Contender, knobs=AS_MUON | {"slow_decay": 0.985}, tunes=("fine rate", "b1", "slow_decay", "weight_decay")
 )
 OURS, BEST = "AdaBlock-32 + Muon", "AdaBlock-32 + Muon, exact_rms and slow_decay"
-ROTATED, UNTUNED, TILTED = "Rotated Adam", "Rotated Adam, untuned", "Rotated Adam, tilted"
-
-
-def untuned(rate: float) -> Contender:
-    """`rotated_adam` at the setting that won at width 128, where its rate was half of Muon's. It is so here too."""
-    return Contender(ab.rotated_adam, AS_MUON | {"rate": rate, "b1": 0.7, "weight_decay": 0.2, "b2": 0.8})
-
-
-def tilted(rate: float) -> Contender:
-    """`untuned(rate)` with the tilt that won at width 128, and a fifth more rate."""
-    return Contender(ab.rotated_adam, untuned(round(1.2 * rate, 5)).knobs | {"tilt": 0.2})
-
+ROTATED, TILTED = "Rotated Adam", "Rotated Adam, tilted"
 
 FIELD = {
     "Muon": MUON,
@@ -107,31 +96,29 @@ def tuned_again(name: str, *more: str) -> Contender:
     return FIELD[name]._replace(tunes=("fine rate", *more), follows=None)
 
 
+def untuned(rate: float) -> dict[str, Contender]:
+    """`rotated_adam` at the two settings that won at width 128. Its rate was half of Muon's there, and is here."""
+    shared = AS_MUON | {"rate": rate, "b1": 0.7, "weight_decay": 0.2}
+    return {
+        f"{ROTATED}, untuned": Contender(ab.rotated_adam, shared | {"b2": 0.8}),
+        f"{TILTED}, untuned": Contender(ab.rotated_adam, shared | {"b2": 0.95, "tilt": 0.2}),
+    }
+
+
 WIDE_MUON = tuned_again("Muon")._replace(knobs=MUON.knobs | {"head_rate": 0.01, "embedding_rate": 0.05, "rate": 0.01})
 CONTESTS = (
     SMALL,
-    larger(
-        "language-256",
-        256,
-        32,
-        {
-            "Muon": tuned_again("Muon"),
-            UNTUNED: untuned(0.00707),
-            f"{TILTED}, rate tuned": tilted(0.00707)._replace(tunes=("fine rate",)),
-            BEST: tuned_again(BEST),
-        },
-    ),
+    larger("language-256", 256, 32, {"Muon": tuned_again("Muon"), **untuned(0.00707), BEST: tuned_again(BEST)}),
     # Runs are so dear that one seed both tunes Muon and judges it.
     larger(
-        "language-512",
-        512,
-        32,
-        {"Muon": WIDE_MUON, UNTUNED: untuned(0.00354), f"{TILTED}, untuned": tilted(0.00354)},
-        seeds=(6,),
-        tuning_seeds=(6,),
-        follows=None,
+        "language-512", 512, 32, {"Muon": WIDE_MUON, **untuned(0.00354)}, seeds=(6,), tuning_seeds=(6,), follows=None
     ),
-    larger("language-128-large-batch", 128, 128, {"Muon": tuned_again("Muon", "beta"), BEST: tuned_again(BEST, "b1")}),
+    larger(
+        "language-128-large-batch",
+        128,
+        128,
+        {"Muon": tuned_again("Muon", "beta"), TILTED: tuned_again(TILTED, "b1"), BEST: tuned_again(BEST, "b1")},
+    ),
 )
 
 if __name__ == "__main__":

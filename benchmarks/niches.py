@@ -69,10 +69,10 @@ SEEDS = {"seeds": (1, 2, 3, 6, 7, 8, 9, 10), "tuning_seeds": (0, 4, 5)}
 equation = partial(niche, steps=1500, measure="relative error", stored_as="log10", ladders=SHORT_MEMORIES, **SEEDS)
 
 
-def on_fixed_points(name: str) -> Contest:
+def on_fixed_points(name: str, **changes: Any) -> Contest:
     """L-BFGS takes part, since every step sees the same points."""
     contenders = PHYSICS | {"L-BFGS": Contender(lbfgs, {"rate": 1.0}, extras=loss_function)}
-    return equation(name, lambda _: physics.task(name), contenders)
+    return equation(name, lambda _: physics.task(name), contenders, **changes)
 
 
 def on_a_wide_network() -> Contest:
@@ -122,7 +122,7 @@ picture = partial(
 )
 
 CONTESTS = (
-    on_fixed_points("burgers"),
+    on_fixed_points("burgers", tuning_seeds=(0, 4, 5, 11, 12, 13, 14, 15)),  # On three, tuning follows their luck.
     on_fixed_points("poisson"),
     equation("poisson-sampled", lambda _: physics.task("poisson", batch_size=32, points=2**16), PHYSICS),
     on_a_wide_network(),

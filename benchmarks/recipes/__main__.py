@@ -46,7 +46,7 @@ FOR_PHYSICS = {
         "ab.rotated_adablock({}, block_size=32, every=2)", {"rate": 0.02, "b1": 0.95, "b2": 0.95}
     )
 }
-"""The setting that won on the physics networks of `benchmarks.niches`."""
+"""The setting that won on two of the physics networks of `benchmarks.niches`."""
 
 
 def recipe(
