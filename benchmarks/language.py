@@ -83,11 +83,11 @@ SMALL = Contest(
 )
 
 
-def larger(name: str, width: int, batch_size: int, field: dict[str, Contender], **changes: Any) -> Contest:
-    """The same contest on a larger model or batch, with fewer contenders and seeds."""
+def larger(name: str, sizes: dict[str, int], field: dict[str, Contender], **changes: Any) -> Contest:
+    """The same contest with other `sizes` of the model or the batch, and with fewer contenders and seeds."""
     changes = {"seeds": (6, 7, 8), "follows": SMALL.name, "runs": SMALL.runs.replace(SMALL.name, name)} | changes
     return dataclasses.replace(
-        SMALL, name=name, task=lambda _: modern.on_source_code(width, batch_size), contenders=field, **changes
+        SMALL, name=name, task=lambda _: modern.on_source_code(**sizes), contenders=field, **changes
     )
 
 
@@ -108,17 +108,22 @@ def untuned(rate: float) -> dict[str, Contender]:
 WIDE_MUON = tuned_again("Muon")._replace(knobs=MUON.knobs | {"head_rate": 0.01, "embedding_rate": 0.05, "rate": 0.01})
 CONTESTS = (
     SMALL,
-    larger("language-256", 256, 32, {"Muon": tuned_again("Muon"), **untuned(0.00707), BEST: tuned_again(BEST)}),
+    larger("language-256", {"width": 256}, {"Muon": tuned_again("Muon"), **untuned(0.00707), BEST: tuned_again(BEST)}),
     # Runs are so dear that one seed both tunes Muon and judges it.
     larger(
-        "language-512", 512, 32, {"Muon": WIDE_MUON, **untuned(0.00354)}, seeds=(6,), tuning_seeds=(6,), follows=None
+        "language-512",
+        {"width": 512},
+        {"Muon": WIDE_MUON, **untuned(0.00354)},
+        seeds=(6,),
+        tuning_seeds=(6,),
+        follows=None,
     ),
     larger(
         "language-128-large-batch",
-        128,
-        128,
+        {"width": 128, "batch_size": 128},
         {"Muon": tuned_again("Muon", "beta"), TILTED: tuned_again(TILTED, "b1"), BEST: tuned_again(BEST, "b1")},
     ),
+    larger("language-128-deep", {"width": 128, "layers": 6}, {name: tuned_again(name) for name in ("Muon", TILTED)}),
 )
 
 if __name__ == "__main__":

@@ -63,7 +63,7 @@ def survey() -> Measurement:
 
 def burgers() -> full_size.Workload:
     """Three layers of width 32 on 512 points. So small a step is bound by its launches."""
-    task = physics.task("burgers", "float32")
+    task = physics.task("burgers")
     return full_size.Workload(task.model, {name: jnp.asarray(x[None]) for name, x in task.train.items()})
 
 

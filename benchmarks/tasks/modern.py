@@ -80,11 +80,11 @@ def _windows(tokens: np.ndarray, context: int) -> np.ndarray:
     return np.lib.stride_tricks.sliding_window_view(tokens, context + 1)[::context]
 
 
-def on_source_code(width: int, batch_size: int = 32) -> Task:
-    """Two layers that predict Python's standard library a byte at a time, in windows of 32 bytes."""
+def on_source_code(width: int, batch_size: int = 32, layers: int = 2) -> Task:
+    """A model that predicts Python's standard library a byte at a time, in windows of 32 bytes."""
     windows = np.random.default_rng(0).permutation(_windows(data.python_source(), 32))
     test, validation, train = ({"text": part} for part in np.split(windows, [1000, 2000]))
-    return Task(Transformer(128, width), train, validation, test, batch_size)
+    return Task(Transformer(128, width, layers), train, validation, test, batch_size)
 
 
 def six_layers(small: bool = False) -> Task:
