@@ -1,4 +1,4 @@
-"""`python -m adablock_optax.demo`: solves Poisson's equation with a small network, by Adam and by AdaBlock."""
+"""`python -m adablock_optax.demo`: solves Poisson's equation with a small network, by Adam and by two of ours."""
 
 import argparse
 import functools
@@ -26,9 +26,10 @@ BLOCK_SIZE = 32
 OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
     "Adam": functools.partial(optax.adam, b1=0.95, b2=0.99),
     "AdaBlock": functools.partial(ab.adablock, b1=0.95, b2=0.99, block_size=BLOCK_SIZE, nesterov=True),
+    "Rotated Adam": ab.rotated_adam,
 }
 RATES = (0.01, 0.02, 0.04, 0.08, 0.16)
-GRID, HELD_OUT, STRETCH = 24, 512, 25
+BATCH, HELD_OUT, STRETCH = 256, 2048, 25
 
 Carry = tuple[optax.Params, optax.OptState]
 
@@ -53,6 +54,11 @@ def predict(params: optax.Params, points: jax.Array) -> jax.Array:
 def exact(points: jax.Array) -> jax.Array:
     """The solution of -Δu = 5π² sin(πx) sin(2πy)."""
     return jnp.sin(jnp.pi * points[:, 0]) * jnp.sin(2 * jnp.pi * points[:, 1])
+
+
+def random_points(key: jax.Array, count: int) -> jax.Array:
+    """Points `[count, 2]` in the square. Each step draws its own, since a strong optimizer overfits a fixed grid."""
+    return jax.random.uniform(key, (count, 2), minval=-1)
 
 
 def residual(params: optax.Params, points: jax.Array) -> jax.Array:
@@ -80,21 +86,21 @@ class Trainer:
 
     def __init__(self, optimizer: Callable[..., optax.GradientTransformation], progress: tqdm) -> None:
         self.optimizer, self.progress = optimizer, progress
-        self.points = jnp.indices((GRID, GRID)).reshape(2, -1).T * 2 / (GRID - 1) - 1
-        self.held_out = jax.random.uniform(jax.random.key(0), (HELD_OUT, 2), minval=-1)
-        params = jax.jit(Solution().init)(jax.random.key(1), self.points)
+        self.held_out = random_points(jax.random.key(0), HELD_OUT)
+        params = jax.jit(Solution().init)(jax.random.key(1), self.held_out)
         self.start = params, jax.jit(optimizer(optax.constant_schedule(0.0)).init)(params)
         self.stretch = jax.jit(self._stretch)
-        jax.block_until_ready(self.stretch(self.start, RATES[0], STRETCH))  # Compiles, off the clock.
+        jax.block_until_ready(self.stretch(self.start, 0, RATES[0], STRETCH))  # Compiles, off the clock.
 
-    def _stretch(self, carry: Carry, rate: float, steps: int) -> tuple[Carry, jax.Array]:
+    def _stretch(self, carry: Carry, first: int, rate: float, steps: int) -> tuple[Carry, jax.Array]:
         def schedule(count: jax.Array) -> jax.Array:
             done = (count + 1) / (steps + 1)  # It rises for 5% of the run, and then falls along a cosine.
             return rate * jnp.minimum(done / 0.05, 1) * (1 + jnp.cos(jnp.pi * done)) / 2
 
         def step(index: int, carry: Carry) -> Carry:
             params, state = carry
-            updates, state = self.optimizer(schedule).update(jax.grad(residual)(params, self.points), state)
+            points = random_points(jax.random.fold_in(jax.random.key(2), first + index), BATCH)
+            updates, state = self.optimizer(schedule).update(jax.grad(residual)(params, points), state)
             return optax.apply_updates(params, updates), state
 
         carry = jax.lax.fori_loop(0, STRETCH, step, carry)
@@ -103,8 +109,8 @@ class Trainer:
     def run(self, rate: float, steps: int) -> Run:
         """One whole run. Its error is the network's distance from the exact solution, relative to that."""
         carry, losses, seconds, began = self.start, [], [], time.perf_counter()
-        for _ in range(steps // STRETCH):
-            carry, loss = self.stretch(carry, rate, steps)
+        for first in range(0, steps, STRETCH):
+            carry, loss = self.stretch(carry, first, rate, steps)
             losses.append(float(np.nan_to_num(loss, nan=np.inf)))
             seconds.append(time.perf_counter() - began)
             self.progress.update(STRETCH)
@@ -136,7 +142,7 @@ def plot(best: dict[str, Run], target: float, path: Path) -> None:
 
 
 def main() -> None:
-    """Solves Poisson's equation with a small network, by Adam and by AdaBlock, each at its best of five rates."""
+    """Solves Poisson's equation with a small network, by Adam and by two of ours, each at its best of five rates."""
     parser = argparse.ArgumentParser(prog="python -m adablock_optax.demo", description=main.__doc__)
     parser.add_argument("--steps", type=int, default=1000, help=f"of each run, in multiples of {STRETCH}")
     parser.add_argument("--plot", type=Path, default=Path("adablock_demo.png"), help="where to save the curves")

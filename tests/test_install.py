@@ -64,9 +64,10 @@ def test_a_wheel_has_the_native_solver_and_runs_the_demo(site, tmp_path):
     assert (site / "adablock_optax" / "py.typed").exists()
     assert f"{site}/adablock_optax/__init__.py native" in python("-c", STEP, cwd=tmp_path, PYTHONPATH=str(site))
     output = python("-m", "adablock_optax.demo", "--steps", 200, cwd=tmp_path, PYTHONPATH=str(site))
-    losses = {line.split()[0]: float(line.split()[2]) for line in output.splitlines() if line.startswith("Ada")}
+    rows = (re.split(r"  +", line) for line in output.splitlines() if line.startswith(("Ada", "Rotated")))
+    losses = {name: float(loss) for name, _, loss, *_ in rows}
     assert "Solver: native" in output
-    assert losses["AdaBlock"] < losses["Adam"]
+    assert max(losses["AdaBlock"], losses["Rotated Adam"]) < losses["Adam"]
     assert (tmp_path / "adablock_demo.png").read_bytes().startswith(b"\x89PNG")
 
 
