@@ -14,7 +14,7 @@ import optax
 import pytest
 
 import adablock_optax as ab
-from benchmarks import language, memory, niches, race
+from benchmarks import fine_tuning, language, memory, niches, race
 from benchmarks.baselines.muon import hidden_kernels
 from benchmarks.baselines.soap import soap
 from benchmarks.harness import data, ladder, probe, results, tuning
@@ -214,7 +214,7 @@ def test_noise_never_makes_a_step_cheaper(tmp_path, rival, seconds, ratio):
 # The published results.
 
 CONTESTS = {own.name: own for module in (race, memory, language, niches, recipes) for own in module.CONTESTS}
-CONTESTS |= {own.name: own for own in (*paper.SMALL, paper.IN_FULL)}
+CONTESTS |= {own.name: own for own in (*paper.SMALL, paper.IN_FULL, *fine_tuning.CONTESTS)}
 
 
 def published(name):

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 from benchmarks import language, niches
 from benchmarks.harness.training import Setting, Task
-from benchmarks.tasks import gan, lora, modern, physics, splats
+from benchmarks.tasks import gan, gpt2, lora, modern, physics, splats
 from benchmarks.timing import growth, traffic
 from tests.helpers import normal, relative
 
@@ -121,6 +121,35 @@ def test_a_bert_layer_ignores_padding_and_an_adapter_starts_at_nothing():
     found, variables = jax.jit(lambda: model.init_with_output(jax.random.key(0), batch, False))()
     assert abs(found["loss"]) < 1e-6
     assert len(variables["params"]) == 6
+
+
+def test_gpt2_against_numpy(monkeypatch):
+    monkeypatch.setattr(gpt2, "LAYERS", 1)
+    shapes = {"h.0.attn.c_attn": (24, 72), "h.0.attn.c_proj": (24, 24), "h.0.mlp.c_fc": (24, 30)}
+    shapes |= {"h.0.mlp.c_proj": (30, 24), "h.0.ln_1": (24,), "h.0.ln_2": (24,), "ln_f": (24,)}
+    shapes |= {"wte": (7, 24), "wpe": (9, 24)}
+    weight = {name: normal(*shape, seed=seed) / 3 for seed, (name, shape) in enumerate(shapes.items())}
+    bias = {name: normal(shape[-1], seed=seed + 9) / 3 for seed, (name, shape) in enumerate(shapes.items())}
+
+    def dense(name, x):
+        return x @ weight[name] + bias[name]
+
+    def norm(name, x):
+        return (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5) * weight[name] + bias[name]
+
+    text = np.array([3, 1, 4, 1, 5])
+    x = weight["wte"][text[:-1]].astype(float) + weight["wpe"][:4]
+    q, k, v = dense("h.0.attn.c_attn", norm("h.0.ln_1", x)).reshape(4, 3, 12, 2).swapaxes(0, 1)
+    scores = np.where(np.tri(4), np.einsum("ihd,jhd->hij", q, k) / 2**0.5, -np.inf)
+    x += dense("h.0.attn.c_proj", np.einsum("hij,jhd->ihd", scipy.special.softmax(scores, -1), v).reshape(4, 24))
+    wide = dense("h.0.mlp.c_fc", norm("h.0.ln_2", x))
+    x += dense("h.0.mlp.c_proj", wide * (1 + np.tanh((2 / np.pi) ** 0.5 * (wide + 0.044715 * wide**3))) / 2)
+    expected = -scipy.special.log_softmax(norm("ln_f", x) @ weight["wte"].T, 1)[range(4), text[1:]].mean()
+
+    saved = {f"transformer.{name}.weight": own for name, own in weight.items()}
+    model = gpt2.Gpt2(gpt2.Pretrained(saved | {f"transformer.{name}.bias": own for name, own in bias.items()}))
+    found, _ = jax.jit(lambda: model.init_with_output(jax.random.key(0), {"text": text[None]}, False))()
+    assert found["loss"] == pytest.approx(expected, rel=1e-5)
 
 
 def test_lbfgs_finds_a_least_squares_fit_through_the_trainer():

@@ -128,3 +128,8 @@ def python_source(packages: Sequence[ModuleType] = ()) -> np.ndarray:
     modules = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
     modules += [path for package in packages for path in sorted(Path(package.__path__[0]).rglob("*.py"))]
     return np.frombuffer("".join(path.read_text("utf-8") for path in modules).encode("ascii", "replace"), np.uint8)
+
+
+def windows(tokens: np.ndarray, context: int) -> np.ndarray:
+    """The text in rows of `context` tokens, each followed by the token that comes next."""
+    return np.lib.stride_tricks.sliding_window_view(tokens, context + 1)[::context]

@@ -37,6 +37,7 @@ class Task:
         model: `model(batch, train)` returns a dict of means over the batch, with "loss" among them.
         score: More test metrics, from the trained variables.
         chunk: How many examples are evaluated at once.
+        probed: Parameters on which to probe an optimizer, in place of the model's.
     """
 
     model: nn.Module
@@ -46,6 +47,7 @@ class Task:
     batch_size: int
     score: Callable[[Any], dict[str, float]] = lambda variables: {}
     chunk: int = 250
+    probed: Any = None
 
     @property
     def epoch(self) -> int:
@@ -105,7 +107,8 @@ class Trainer:
     def probe(self, knobs: Knobs) -> jax.Array:
         """The summary of the optimizer's updates to this model."""
         setting = Setting(knobs, probe.STEPS)
-        return self._summary(setting, self.start(setting)[0], next(self.task.batches(0)))
+        variables = {"params": self.task.probed} if self.task.probed else self.start(setting)[0]
+        return self._summary(setting, variables, next(self.task.batches(0)))
 
     def state_bytes(self, knobs: Knobs) -> int:
         """The size of the optimizer's state."""

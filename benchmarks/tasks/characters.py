@@ -44,7 +44,6 @@ def task(folder: Path | None) -> Task:
     alphabet = np.unique(np.concatenate(texts))
 
     def windows(text: np.ndarray) -> data.Split:
-        tokens = np.searchsorted(alphabet, text).astype(np.int32)
-        return {"text": np.lib.stride_tricks.sliding_window_view(tokens, CONTEXT + 1)[::CONTEXT]}
+        return {"text": data.windows(np.searchsorted(alphabet, text).astype(np.int32), CONTEXT)}
 
     return Task(LanguageModel(len(alphabet)), *map(windows, texts), 32)

@@ -76,13 +76,9 @@ class Transformer(nn.Module):
         return {"loss": optax.softmax_cross_entropy_with_integer_labels(logits, text[:, 1:].ravel()).mean()}
 
 
-def _windows(tokens: np.ndarray, context: int) -> np.ndarray:
-    return np.lib.stride_tricks.sliding_window_view(tokens, context + 1)[::context]
-
-
 def on_source_code(width: int, batch_size: int = 32, layers: int = 2) -> Task:
     """A model that predicts Python's standard library a byte at a time, in windows of 32 bytes."""
-    windows = np.random.default_rng(0).permutation(_windows(data.python_source(), 32))
+    windows = np.random.default_rng(0).permutation(data.windows(data.python_source(), 32))
     test, validation, train = ({"text": part} for part in np.split(windows, [1000, 2000]))
     return Task(Transformer(128, width, layers), train, validation, test, batch_size)
 
@@ -90,7 +86,7 @@ def on_source_code(width: int, batch_size: int = 32, layers: int = 2) -> Task:
 def six_layers(small: bool = False) -> Task:
     """Width 384 in bfloat16, in batches of 64 windows of 256 bytes. Three packages' source adds enough text."""
     text, context = (data.python_source()[:20_000], 8) if small else (data.python_source([jax, np, scipy]), 256)
-    windows = np.random.default_rng(0).permutation(_windows(text, context))
+    windows = np.random.default_rng(0).permutation(data.windows(text, context))
     test, validation, train = ({"text": part} for part in np.split(windows, [512, 1024]))
     model = Transformer(128, *((16, 1, 8) if small else (384, 6, 64)), dtype=jnp.bfloat16)
     return Task(model, train, validation, test, 64, chunk=32)
