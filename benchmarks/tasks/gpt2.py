@@ -50,12 +50,8 @@ class Gpt2(nn.Module):
     @nn.compact
     def __call__(self, batch: data.Split, train: bool) -> dict[str, jax.Array]:
         """The cross-entropy of each next token, in nats."""
-        tokens, words, norm, dense = (
-            batch["text"][:, :-1],
-            self.layers.table("wte"),
-            self.layers.norm,
-            self.layers.dense,
-        )
+        norm, dense = self.layers.norm, self.layers.dense
+        tokens, words = batch["text"][:, :-1], self.layers.table("wte")
         x = words(tokens) + self.layers.table("wpe")(jnp.arange(tokens.shape[1]))
         x = x.reshape(tokens.size, -1)  # One row a token.
         for layer in (f"h.{index}" for index in range(LAYERS)):
@@ -69,7 +65,7 @@ class Gpt2(nn.Module):
 
 
 def task() -> Task:
-    """A probe of the whole model would take longer than a run, so one small layer stands in."""
+    """In batches of 512 tokens. One small layer is probed, since the whole model would take longer than a run."""
     model = Gpt2(Pretrained(load_file(hf_hub_download(MODEL, "model.safetensors"))))
     tokens = Tokenizer.from_pretrained(MODEL).compile().encode(data.python_source().tobytes().decode()).ids
     windows = np.random.default_rng(0).permutation(data.windows(np.array(tokens, np.int32), CONTEXT))
