@@ -22,10 +22,10 @@ class Schedule(NamedTuple):
         return self.peak * self.shape(step, self.steps)
 
 
-def warmup_cosine(step: jax.Array, steps: jax.Array) -> jax.Array:
-    """A linear rise over the first 5% of the run, and then a cosine to 0."""
+def warmup_cosine(step: jax.Array, steps: jax.Array, rise: float = 0.05) -> jax.Array:
+    """A linear rise over this share of the run, and then a cosine to 0."""
     done = (step + 1) / (steps + 1)
-    return jnp.where(done < 0.05, done / 0.05, (1 + jnp.cos(jnp.pi * (done - 0.05) / 0.95)) / 2)
+    return jnp.where(done < rise, done / rise, (1 + jnp.cos(jnp.pi * (done - rise) / (1 - rise))) / 2)
 
 
 def warmup_flat_linear(step: jax.Array, steps: jax.Array) -> jax.Array:
