@@ -1,6 +1,7 @@
 """The aliases share one set of arguments and one warning, and the tools know their defaults."""
 
 import inspect
+import pydoc
 import warnings
 
 import chex
@@ -36,6 +37,23 @@ def test_an_alias_with_a_momentum_stores_it_in_mu_dtype(name):
     if "b1" in arguments:
         state = jax.eval_shape(make(name, mu_dtype=jnp.bfloat16).init, tree())
         assert optax.tree.get(state, "mu")["kernel"].dtype == jnp.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("name", "argument"), [("adablock", "amsgrad"), ("block_adagrad", "nu_bits"), ("rotated_adam", "partition")]
+)
+def test_an_alias_refuses_what_only_others_take_and_lists_its_own(name, argument):
+    with pytest.raises(TypeError, match=rf"{name}\(\) got an unexpected .* '{argument}'. Its arguments are .*axes"):
+        getattr(ab, name)(0.1, **{argument: None})
+
+
+def test_help_shows_every_argument_with_its_default():
+    expected = (
+        "adablockw(learning_rate, b1=0.9, b2=0.999, eps=1e-08, *, axes=None, block_size=None, partition=None, "
+        "solver='auto', weight_decay=0.0001, mask=None, nesterov=False, bias_correction=True, mu_dtype=None, "
+        "nu_bits=None)"
+    )
+    assert expected in pydoc.plain(pydoc.render_doc(ab.adablockw))
 
 
 def test_rotated_adam_with_its_momentum_in_bfloat16_stays_near_the_reference():

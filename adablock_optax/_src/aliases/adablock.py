@@ -1,41 +1,18 @@
 """AdaBlock, with weight decay and with spectrum clipping."""
 
-from collections.abc import Mapping
+from typing import Unpack
 
-import jax
 import optax
 
-from adablock_optax._src.aliases.arguments import documented
-from adablock_optax._src.aliases.chain import (
-    Averages,
-    Blocking,
-    Mask,
-    WeightDecay,
-    block_step,
-    clip_toward_sgd,
-    optimizer,
-)
+from adablock_optax._src.aliases.arguments import AdamOptions, Rate, StepOptions, alias
+from adablock_optax._src.aliases.chain import block_step, clip_toward_sgd, optimizer
 from adablock_optax._src.axes import warning
-from adablock_optax._src.axes.roles import Role
 from adablock_optax._src.basics.checks import Scalar
-from adablock_optax._src.partitions.resolve import Partition
-from adablock_optax._src.solvers.dispatch import SolverName
 
 
-@documented
+@alias()
 def scale_by_adablock(
-    b1: Scalar = 0.9,
-    b2: Scalar = 0.999,
-    eps: Scalar = 1e-8,
-    *,
-    axes: Mapping[str, Role] | None = None,
-    block_size: int | None = None,
-    partition: Partition = None,
-    solver: SolverName = "auto",
-    nesterov: bool = False,
-    bias_correction: bool = True,
-    mu_dtype: jax.typing.DTypeLike | None = None,
-    nu_bits: int | None = None,
+    b1: Scalar = 0.9, b2: Scalar = 0.999, eps: Scalar = 1e-8, **shared: Unpack[StepOptions]
 ) -> optax.GradientTransformationExtraArgs:
     """Rescales updates as AdaBlock does, with no learning rate and no change of sign.
 
@@ -52,28 +29,12 @@ def scale_by_adablock(
         >>> [round(float(x), 2) for x in updates]  # Adam's would be [1, 1].
         [0.6, 0.8]
     """
-    averages = Averages(b1, b2, nesterov, bias_correction, mu_dtype)
-    blocking = Blocking.of(axes, block_size, partition, solver, nu_bits)
-    return warning.given_once(optax.chain(*block_step(averages, blocking, eps)))
+    return warning.given_once(optax.chain(*block_step(b1, b2, eps, **shared)))
 
 
-@documented
+@alias()
 def adablock(
-    learning_rate: optax.ScalarOrSchedule,
-    b1: Scalar = 0.9,
-    b2: Scalar = 0.999,
-    eps: Scalar = 1e-8,
-    *,
-    weight_decay: WeightDecay = None,
-    mask: Mask = None,
-    axes: Mapping[str, Role] | None = None,
-    block_size: int | None = None,
-    partition: Partition = None,
-    solver: SolverName = "auto",
-    nesterov: bool = False,
-    bias_correction: bool = True,
-    mu_dtype: jax.typing.DTypeLike | None = None,
-    nu_bits: int | None = None,
+    learning_rate: Rate, b1: Scalar = 0.9, b2: Scalar = 0.999, eps: Scalar = 1e-8, **shared: Unpack[AdamOptions]
 ) -> optax.GradientTransformationExtraArgs:
     """Adam with a block-diagonal second moment, which learns how small groups of weights move together.
 
@@ -92,28 +53,12 @@ def adablock(
         >>> print(f"{optax.apply_updates(params, updates)['kernel'][0, 0]:.2f}")
         0.95
     """
-    averages = Averages(b1, b2, nesterov, bias_correction, mu_dtype)
-    blocking = Blocking.of(axes, block_size, partition, solver, nu_bits)
-    return optimizer(learning_rate, weight_decay, mask, averages, blocking, eps)
+    return optimizer(learning_rate, b1, b2, eps, **shared)
 
 
-@documented
+@alias(weight_decay=1e-4)
 def adablockw(
-    learning_rate: optax.ScalarOrSchedule,
-    b1: Scalar = 0.9,
-    b2: Scalar = 0.999,
-    eps: Scalar = 1e-8,
-    *,
-    weight_decay: WeightDecay = 1e-4,
-    mask: Mask = None,
-    axes: Mapping[str, Role] | None = None,
-    block_size: int | None = None,
-    partition: Partition = None,
-    solver: SolverName = "auto",
-    nesterov: bool = False,
-    bias_correction: bool = True,
-    mu_dtype: jax.typing.DTypeLike | None = None,
-    nu_bits: int | None = None,
+    learning_rate: Rate, b1: Scalar = 0.9, b2: Scalar = 0.999, eps: Scalar = 1e-8, **shared: Unpack[AdamOptions]
 ) -> optax.GradientTransformationExtraArgs:
     """AdamW with a block-diagonal second moment: AdaBlock with decoupled weight decay.
 
@@ -132,14 +77,12 @@ def adablockw(
         >>> print(f"{optax.apply_updates(params, updates)['kernel'][0, 0]:.2f}")  # Step and decay are 0.05 each.
         0.90
     """
-    averages = Averages(b1, b2, nesterov, bias_correction, mu_dtype)
-    blocking = Blocking.of(axes, block_size, partition, solver, nu_bits)
-    return optimizer(learning_rate, weight_decay, mask, averages, blocking, eps)
+    return optimizer(learning_rate, b1, b2, eps, **shared)
 
 
-@documented
+@alias(weight_decay=0.0)
 def adablock_clip(
-    learning_rate: optax.ScalarOrSchedule,
+    learning_rate: Rate,
     b1: Scalar = 0.9,
     b2: Scalar = 0.999,
     eps: Scalar = 1e-8,
@@ -147,26 +90,11 @@ def adablock_clip(
     final_learning_rate: Scalar = 0.1,
     gamma: Scalar = 1e-3,
     base_learning_rate: Scalar | None = None,
-    weight_decay: WeightDecay = 0.0,
-    mask: Mask = None,
-    axes: Mapping[str, Role] | None = None,
-    block_size: int | None = None,
-    partition: Partition = None,
-    solver: SolverName = "auto",
-    nesterov: bool = False,
-    bias_correction: bool = True,
-    mu_dtype: jax.typing.DTypeLike | None = None,
-    nu_bits: int | None = None,
+    **shared: Unpack[AdamOptions],
 ) -> optax.GradientTransformationExtraArgs:
     """AdaBlock with spectrum clipping, which turns it gradually into momentum SGD.
 
-    The weights are split into small blocks. For each block x with gradient g, at step t:
-
-        m = b1 m + (1 - b1) g,      m̂ = m / (1 - b1ᵗ)
-        V = b2 V + (1 - b2) g gᵀ,   V̂ = V / (1 - b2ᵗ)
-        x = x - learning_rate ((V̂^½ + eps I)⁻¹ m̂ + weight_decay x)
-
-    Here the eigenvalues of `learning_rate (V̂^½ + eps I)⁻¹` are clipped to
+    It takes `adablock`'s step, but at step t the eigenvalues of `learning_rate (V̂^½ + eps I)⁻¹` are clipped to
 
         α [1 - 1/(gamma t + 1),  1 + 1/(gamma t)],   α = final_learning_rate * learning_rate(t) / base_learning_rate.
 
@@ -178,7 +106,5 @@ def adablock_clip(
         >>> schedule = optax.warmup_cosine_decay_schedule(0.0, 1e-3, 500, 20_000)
         >>> tx = ab.adablock_clip(schedule, base_learning_rate=1e-3, final_learning_rate=1.0, gamma=10 / 20_000)
     """
-    averages = Averages(b1, b2, nesterov, bias_correction, mu_dtype)
-    blocking = Blocking.of(axes, block_size, partition, solver, nu_bits)
     clip = clip_toward_sgd(learning_rate, final_learning_rate, gamma, base_learning_rate)
-    return optimizer(learning_rate, weight_decay, mask, averages, blocking, eps, before_solve=[clip])
+    return optimizer(learning_rate, b1, b2, eps, before_solve=[clip], **shared)

@@ -1,80 +1,97 @@
-"""What each argument of the aliases means. It is written once, and put into the docstring of each that takes it."""
+"""The keyword arguments that the aliases share, and the decorator that gives them to each."""
 
+import functools
 import inspect
-import re
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias, TypedDict, TypeVar, cast, get_args
 
-Alias = TypeVar("Alias", bound=Callable[..., object])
+import jax
+import optax
 
-_SHARED = """
-    learning_rate: A number, or a schedule of the step count.
-    b1: The decay rate of the first moment m.
-    b2: The decay rate of the second moment V.
-    eps: Added to the root of V, so that nothing is divided by 0.
-    weight_decay: Each step also subtracts `learning_rate * weight_decay * x`. Unless it is 0 or None, `update` needs
-        the parameters. With None, the state has no place for a decay.
-    mask: Which leaves decay: a pytree prefix of booleans, or a function from the parameters to one. By default all do.
-    axes: From `trace_axes`. They say which leaves are matrices, and where their inputs and outputs lie. Without them,
-        that is guessed from the leaves' names and shapes.
-    block_size: The most weights in a block. It is short for `partition=fan_in(block_size, axes=axes)`, and is 16 by
-        default.
-    partition: Which weights form blocks, in place of what `axes` would give: a rule for all leaves, a chooser such as
-        `fan_in`, or a pytree prefix of those. By default, a block holds weights that feed one output unit.
-    solver: `"native"` is the C++ or CUDA solver. `"portable"` and `"eigh"` are plain JAX, and far slower. `"auto"` is
-        native wherever that works, and portable on a TPU. An `ab.Solver` is taken too.
-    nesterov: Whether m̂ looks one step ahead, as in `optax.nadam`.
-    bias_correction: Whether m and V are corrected for their start at 0. The paper's Algorithm 1 does not correct them.
-    mu_dtype: The dtype in which m is stored, by default float32 or wider. With fewer bits, the solve lowers any
-        correlations in V a little, so that it does not enlarge m's rounding errors.
-    nu_bits: 8 or 16 stores V in integers of so many bits. With blocks of 16, that saves 24 or 16 bytes a weight. None
-        means 32: V in floats.
-    num_layers: How many leaves get the block update in each step. Layers that are stacked in one array are one leaf.
-    seed: With the step count, it fixes the draw, on every device and after a resume.
-    final_learning_rate: Training ends as `optax.sgd(final_learning_rate * (1 - b1), momentum=b1)`, since m is an
-        average where SGD's is a sum. So to end as SGD at 0.1 with momentum 0.9, pass 1.0.
-    gamma: How fast the bounds close. They are within a factor of 2 of α after `1 / gamma` steps, and within 10% after
-        `10 / gamma`. For a run of T steps that should end as SGD, start from `10 / T`.
-    base_learning_rate: The schedule's peak. It is required unless `learning_rate` is a Python number, and so always
-        under `optax.inject_hyperparams`.
-    every: The steps from one refresh of the bases to the next. Each of the first 80 steps has one.
-    max_size: A longer side is cut into nearly equal tiles, each with a basis of its own. None means 1,024, but with no
-        tile shorter than the matrix's other side. The long side of a thin matrix is not rotated.
-    precision: That of the rotation's matrix products, as in `jnp.matmul`. None follows JAX's setting, as the model's
-        products do.
-    sketch_size: τ, the floats kept for each weight. A leaf of d weights keeps at most d + 1, and more than 4,096
-        are refused.
-    delta: A hyperparameter to tune, unlike Adam's eps: outside the sketch, the gradient is divided by it. In
-        float32, H's eigenvalues are also kept above a thousandth of the smallest one along which the gradient is
-        more than rounding noise.
-    compensate: Whether to use H = (SᵀS + (Δ + delta²) I)^½, where Δ is what the sketch has dropped from each
-        direction. It is far less sensitive to `delta`.
-    decay: If given, SᵀS and Δ are multiplied by it before each step, which suits networks.
-"""
-_PAPER = """
-References:
-    Yun, Lozano and Yang, "AdaBlock: SGD with Practical Block Diagonal Matrix Adaptation for Deep Learning",
-    AISTATS 2022.
-"""
+from adablock_optax._src.aliases import descriptions
+from adablock_optax._src.axes.roles import Role
+from adablock_optax._src.basics.trees import PyTree
+from adablock_optax._src.partitions.resolve import Partition
+from adablock_optax._src.solvers.dispatch import SolverName
+
+Alias = TypeVar("Alias", bound=Callable[..., optax.GradientTransformation])
+Rate: TypeAlias = optax.ScalarOrSchedule
+Mask: TypeAlias = PyTree | Callable[[optax.Params], PyTree] | None
+"""A pytree prefix of booleans, or a function from the parameters to one."""
 
 
-def documented(alias: Alias) -> Alias:
-    """Completes the docstring, with every argument in the order of the signature.
+class BlockOptions(TypedDict, total=False):
+    """Which weights form blocks, and what solves those."""
 
-    What it says itself of an argument is kept. If it has no references, it cites the AdaBlock paper.
+    axes: Mapping[str, Role] | None
+    block_size: int | None
+    partition: Partition
+    solver: SolverName
+
+
+class StepOptions(BlockOptions, total=False):
+    """The blocks, and how Adam's two moments are kept."""
+
+    nesterov: bool
+    bias_correction: bool
+    mu_dtype: jax.typing.DTypeLike | None
+    nu_bits: int | None
+
+
+class Options(BlockOptions, total=False):
+    """What every optimizer with blocks takes."""
+
+    weight_decay: Rate | None
+    mask: Mask
+
+
+class AdamOptions(Options, StepOptions):
+    """What an optimizer takes that has blocks and both of Adam's moments."""
+
+
+_DEFAULTS = {"solver": "auto", "nesterov": False, "bias_correction": True}
+"""Every other option is None by default. That includes `weight_decay`, since a default of 0 would add a stage to the
+state of an alias that was released without one, and a hyperparameter to that of `optax.inject_hyperparams`."""
+
+
+def alias(**own_defaults: object) -> Callable[[Alias], Alias]:
+    """Spells out a function's `**shared: Unpack[Options]` in its signature and its docstring.
+
+    So `help` and `optax.inject_hyperparams` see each option with its default, and the function is handed all of them.
     """
-    if alias.__doc__ is None:  # Python's -OO has removed it.
-        return alias
-    before_examples, examples = inspect.cleandoc(alias.__doc__).split("Examples:")
-    summary, _, own = before_examples.partition("Args:")
-    entries = _entries(_SHARED) | _entries(own)
-    arguments = "".join(entries[name] for name in inspect.signature(alias).parameters)
-    returns = "Returns:\n    An Optax gradient transformation.\n"
-    references = "" if "References:" in examples else _PAPER
-    alias.__doc__ = f"{summary}Args:\n{arguments}\n{returns}\nExamples:{examples}\n{references}"
-    return alias
+
+    def decorate(function: Alias) -> Alias:
+        signature = _spelled_out(inspect.signature(function), _DEFAULTS | own_defaults)
+
+        @functools.wraps(function)
+        def with_defaults(*args: Any, **kwargs: Any) -> optax.GradientTransformation:
+            try:
+                given = signature.bind(*args, **kwargs)
+            except TypeError as error:
+                arguments = ", ".join(signature.parameters)
+                raise TypeError(f"{function.__name__}() {error}. Its arguments are {arguments}.") from None
+            given.apply_defaults()
+            return function(**given.arguments)
+
+        with_defaults.__signature__ = signature  # type: ignore[attr-defined]
+        if function.__doc__:  # Python's -OO removes it.
+            with_defaults.__doc__ = descriptions.completed(function.__doc__, signature.parameters)
+        return cast(Alias, with_defaults)
+
+    return decorate
 
 
-def _entries(section: str) -> dict[str, str]:
-    """By argument, the line that starts with its name and the further indented lines that follow."""
-    return {entry[1]: entry[0] for entry in re.finditer(r"^    (\w+): .*\n(?:        .*\n)*", section, re.MULTILINE)}
+def _spelled_out(signature: inspect.Signature, defaults: Mapping[str, object]) -> inspect.Signature:
+    """The signature with one keyword argument for each option, in place of any `**shared`.
+
+    It has no annotations, since `help` would expand those to a dozen lines of unions.
+    """
+    parameters = []
+    for own in signature.parameters.values():
+        if own.kind == own.VAR_KEYWORD:
+            (options,) = get_args(own.annotation)
+            for name in options.__annotations__:
+                parameters.append(inspect.Parameter(name, own.KEYWORD_ONLY, default=defaults.get(name)))
+        else:
+            parameters.append(own.replace(annotation=own.empty))
+    return inspect.Signature(parameters)

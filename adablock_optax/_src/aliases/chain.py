@@ -2,17 +2,17 @@
 
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from adablock_optax._src.aliases.arguments import Mask, Options, Rate
 from adablock_optax._src.axes import warning
 from adablock_optax._src.axes.roles import Axes, Role
 from adablock_optax._src.basics import checks
 from adablock_optax._src.basics.checks import Scalar
-from adablock_optax._src.basics.trees import PyTree
 from adablock_optax._src.partitions.resolve import Partition, partition_and_axes
 from adablock_optax._src.solvers.dispatch import SolverName
 from adablock_optax._src.stages.clip import clip_spectrum
@@ -20,66 +20,27 @@ from adablock_optax._src.stages.moments import block_moments
 from adablock_optax._src.stages.precondition import precondition
 
 Stage: TypeAlias = optax.GradientTransformation
-Mask: TypeAlias = PyTree | Callable[[optax.Params], PyTree] | None
-"""A pytree prefix of booleans, or a function from the parameters to one."""
-WeightDecay: TypeAlias = optax.ScalarOrSchedule | None
-"""None is the default of an alias whose released states hold no decay. A default of 0 would add one to the chain, and
-one more hyperparameter to the state of `optax.inject_hyperparams`."""
-
-
-class Averages(NamedTuple):
-    """How an alias averages its gradients, in the terms of `block_moments`."""
-
-    b1: Scalar | None
-    b2: Scalar | None
-    nesterov: bool = False
-    bias_correction: bool = True
-    mu_dtype: jax.typing.DTypeLike | None = None
-    belief: bool = False
-
-
-class Blocking(NamedTuple):
-    """Which weights form an alias's blocks, and how those are solved and stored."""
-
-    axes: Axes | None
-    partition: Partition
-    solver: SolverName
-    nu_bits: int | None
-
-    @classmethod
-    def of(
-        cls,
-        axes: Mapping[str, Role] | None,
-        block_size: int | None,
-        partition: Partition,
-        solver: SolverName = "auto",
-        nu_bits: int | None = None,
-    ) -> "Blocking":
-        """From the arguments as the user gave them."""
-        partition, axes = partition_and_axes(block_size, partition, axes)
-        return cls(axes, partition, solver, nu_bits)
 
 
 def optimizer(
-    learning_rate: optax.ScalarOrSchedule,
-    weight_decay: WeightDecay,
-    mask: Mask,
-    averages: Averages,
-    blocking: Blocking,
+    learning_rate: Rate,
+    b1: Scalar | None,
+    b2: Scalar | None,
     eps: Scalar,
     *,
-    before_solve: Sequence[Stage] = (),
-    amsgrad: bool = False,
+    weight_decay: Rate | None = None,
+    mask: Mask = None,
     after_solve: Sequence[Stage] = (),
     rotation: Callable[[Stage], Stage] | None = None,
+    **of_the_step: Any,
 ) -> optax.GradientTransformationExtraArgs:
     """The chain of an alias. Its order is that of the state, and so is part of the format.
 
         rotation(moments, before_solve, solve, after_solve), weight decay, learning rate
 
-    Its `init` gives one warning for all that its stages have guessed.
+    All further arguments go to `block_step`. The chain's `init` gives one warning for all that its stages have guessed.
     """
-    stages = [*block_step(averages, blocking, eps, before_solve, amsgrad), *after_solve]
+    stages = [*block_step(b1, b2, eps, **of_the_step), *after_solve]
     if rotation is not None:
         stages = [rotation(optax.chain(*stages))]
     if weight_decay is not None:
@@ -88,15 +49,30 @@ def optimizer(
 
 
 def block_step(
-    averages: Averages, blocking: Blocking, eps: Scalar, before_solve: Sequence[Stage] = (), amsgrad: bool = False
+    b1: Scalar | None,
+    b2: Scalar | None,
+    eps: Scalar,
+    *,
+    axes: Mapping[str, Role] | None = None,
+    block_size: int | None = None,
+    partition: Partition = None,
+    solver: SolverName = "auto",
+    before_solve: Sequence[Stage] = (),
+    amsgrad: bool = False,
+    **of_the_moments: Any,
 ) -> list[Stage]:
-    """The stages from the moments to the solve."""
-    _, partition, solver, nu_bits = blocking
-    moments = block_moments(**averages._asdict(), partition=partition, nu_bits=nu_bits, solver=solver)
+    """The stages from the moments to the solve. All further arguments go to `block_moments`."""
+    partition, _ = partition_and_axes(block_size, partition, axes)
+    moments = block_moments(b1, b2, partition=partition, solver=solver, **of_the_moments)
     return [moments, *before_solve, precondition(eps, solver=solver, amsgrad=amsgrad)]
 
 
-def _decay_weights(weight_decay: optax.ScalarOrSchedule, mask: Mask) -> Stage:
+def axes_in(options: Options) -> Axes | None:
+    """Those that the user gave, either to the alias or to its `fan_in`."""
+    return partition_and_axes(options["block_size"], options["partition"], options["axes"])[1]
+
+
+def _decay_weights(weight_decay: Rate, mask: Mask) -> Stage:
     """`optax.add_decayed_weights`, with the same state, but needing no parameters when there is no decay."""
     if isinstance(weight_decay, int | float) and weight_decay == 0 and mask is None:
         return optax.identity()
@@ -104,7 +80,7 @@ def _decay_weights(weight_decay: optax.ScalarOrSchedule, mask: Mask) -> Stage:
 
 
 def clip_toward_sgd(
-    learning_rate: optax.ScalarOrSchedule, final_learning_rate: Scalar, gamma: Scalar, base_learning_rate: Scalar | None
+    learning_rate: Rate, final_learning_rate: Scalar, gamma: Scalar, base_learning_rate: Scalar | None
 ) -> optax.GradientTransformationExtraArgs:
     """The clipping stage with AdaBound's bounds, as ratios to the learning rate."""
     if base_learning_rate is None:

@@ -1,45 +1,32 @@
 """AdaBlock followed by Muon's orthogonalization."""
 
-# ruff: noqa: D417 (`documented` adds the shared arguments.)
+# ruff: noqa: D417 (`alias` adds the shared arguments.)
 
-from collections.abc import Mapping
+from typing import Unpack
 
-import jax
 import optax
 
-from adablock_optax._src.aliases.arguments import documented
-from adablock_optax._src.aliases.chain import Averages, Blocking, Mask, WeightDecay, optimizer
+from adablock_optax._src.aliases.arguments import AdamOptions, Rate, alias
+from adablock_optax._src.aliases.chain import axes_in, optimizer
 from adablock_optax._src.axes.muon import DimensionNumbers
-from adablock_optax._src.axes.roles import Role
 from adablock_optax._src.basics import checks
 from adablock_optax._src.basics.checks import Scalar
-from adablock_optax._src.partitions.resolve import Partition
-from adablock_optax._src.solvers.dispatch import SolverName
 from adablock_optax._src.stages.orthogonalize import orthogonalize
 from adablock_optax._src.stages.slow_momentum import add_slow_momentum
 
 
-@documented
+@alias(weight_decay=0.0, nesterov=True)
 def adablock_muon(
-    learning_rate: optax.ScalarOrSchedule,
+    learning_rate: Rate,
     b1: Scalar = 0.9,
     b2: Scalar = 0.999,
     eps: Scalar = 1e-8,
     *,
-    weight_decay: WeightDecay = 0.0,
-    mask: Mask = None,
-    axes: Mapping[str, Role] | None = None,
     muon_weight_dimension_numbers: DimensionNumbers = None,
     consistent_rms: Scalar = 0.2,
-    block_size: int | None = None,
-    partition: Partition = None,
-    solver: SolverName = "auto",
-    nesterov: bool = True,
-    bias_correction: bool = True,
-    mu_dtype: jax.typing.DTypeLike | None = None,
-    nu_bits: int | None = None,
     exact_rms: bool = False,
     slow_decay: Scalar | None = None,
+    **shared: Unpack[AdamOptions],
 ) -> optax.GradientTransformationExtraArgs:
     """AdaBlock whose update of each matrix is then orthogonalized, as in Muon.
 
@@ -72,12 +59,10 @@ def adablock_muon(
         AISTATS 2022.
         Jordan et al., "Muon: An optimizer for hidden layers in neural networks", 2024.
     """
-    averages = Averages(b1, b2, nesterov, bias_correction, mu_dtype)
-    blocking = Blocking.of(axes, block_size, partition, solver, nu_bits)
     stages = []
     if slow_decay is not None:  # Otherwise the chain and its state have no place for a slow momentum.
         checks.decay_rate("slow_decay", slow_decay)
         stages.append(add_slow_momentum(slow_decay))
     numbers = muon_weight_dimension_numbers
-    stages.append(orthogonalize(numbers, axes=blocking.axes, consistent_rms=consistent_rms, exact_rms=exact_rms))
-    return optimizer(learning_rate, weight_decay, mask, averages, blocking, eps, after_solve=stages)
+    stages.append(orthogonalize(numbers, axes=axes_in(shared), consistent_rms=consistent_rms, exact_rms=exact_rms))
+    return optimizer(learning_rate, b1, b2, eps, after_solve=stages, **shared)

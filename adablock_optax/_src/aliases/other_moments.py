@@ -1,34 +1,26 @@
 """Block-diagonal forms of other adaptive methods."""
 
-# ruff: noqa: D417 (`documented` adds the shared arguments.)
+# ruff: noqa: D417 (`alias` adds the shared arguments.)
 
-from collections.abc import Mapping
+from typing import Unpack
 
 import jax
 import optax
 
-from adablock_optax._src.aliases.arguments import documented
-from adablock_optax._src.aliases.chain import Averages, Blocking, Mask, WeightDecay, optimizer
-from adablock_optax._src.axes.roles import Role
+from adablock_optax._src.aliases.arguments import AdamOptions, Options, Rate, alias
+from adablock_optax._src.aliases.chain import optimizer
 from adablock_optax._src.basics import checks
 from adablock_optax._src.basics.checks import Scalar
-from adablock_optax._src.partitions.resolve import Partition
-from adablock_optax._src.solvers.dispatch import SolverName
 
 
-@documented
+@alias()
 def block_rmsprop(
-    learning_rate: optax.ScalarOrSchedule,
+    learning_rate: Rate,
     decay: Scalar = 0.9,
     eps: Scalar = 1e-8,
     *,
-    weight_decay: WeightDecay = None,
-    mask: Mask = None,
-    axes: Mapping[str, Role] | None = None,
-    block_size: int | None = None,
-    partition: Partition = None,
-    solver: SolverName = "auto",
     nu_bits: int | None = None,
+    **shared: Unpack[Options],
 ) -> optax.GradientTransformationExtraArgs:
     """RMSProp with a block-diagonal second moment. It has no momentum and no bias correction.
 
@@ -49,22 +41,12 @@ def block_rmsprop(
         [-1.2, -1.6]
     """
     checks.decay_rate("decay", decay)
-    averages = Averages(b1=None, b2=decay, bias_correction=False)
-    blocking = Blocking.of(axes, block_size, partition, solver, nu_bits)
-    return optimizer(learning_rate, weight_decay, mask, averages, blocking, eps)
+    return optimizer(learning_rate, b1=None, b2=decay, eps=eps, bias_correction=False, nu_bits=nu_bits, **shared)
 
 
-@documented
+@alias()
 def block_adagrad(
-    learning_rate: optax.ScalarOrSchedule,
-    eps: Scalar = 1e-8,
-    *,
-    weight_decay: WeightDecay = None,
-    mask: Mask = None,
-    axes: Mapping[str, Role] | None = None,
-    block_size: int | None = None,
-    partition: Partition = None,
-    solver: SolverName = "auto",
+    learning_rate: Rate, eps: Scalar = 1e-8, **shared: Unpack[Options]
 ) -> optax.GradientTransformationExtraArgs:
     """AdaGrad with a block-diagonal sum of squares.
 
@@ -81,24 +63,17 @@ def block_adagrad(
         >>> [round(float(x), 2) for x in updates]
         [-0.6, -0.8]
     """
-    averages = Averages(b1=None, b2=None)
-    blocking = Blocking.of(axes, block_size, partition, solver)
-    return optimizer(learning_rate, weight_decay, mask, averages, blocking, eps)
+    return optimizer(learning_rate, b1=None, b2=None, eps=eps, **shared)
 
 
-@documented
+@alias()
 def block_adafom(
-    learning_rate: optax.ScalarOrSchedule,
+    learning_rate: Rate,
     b1: Scalar = 0.9,
     eps: Scalar = 1e-8,
     *,
-    weight_decay: WeightDecay = None,
-    mask: Mask = None,
-    axes: Mapping[str, Role] | None = None,
-    block_size: int | None = None,
-    partition: Partition = None,
-    solver: SolverName = "auto",
     mu_dtype: jax.typing.DTypeLike | None = None,
+    **shared: Unpack[Options],
 ) -> optax.GradientTransformationExtraArgs:
     """AdaFom with a block-diagonal sum of squares. That is AdaGrad with momentum, and no bias correction.
 
@@ -114,28 +89,12 @@ def block_adafom(
         >>> [round(float(x), 2) for x in updates]
         [-0.06, -0.08]
     """
-    averages = Averages(b1, b2=None, bias_correction=False, mu_dtype=mu_dtype)
-    blocking = Blocking.of(axes, block_size, partition, solver)
-    return optimizer(learning_rate, weight_decay, mask, averages, blocking, eps)
+    return optimizer(learning_rate, b1, b2=None, eps=eps, bias_correction=False, mu_dtype=mu_dtype, **shared)
 
 
-@documented
+@alias()
 def block_amsgrad(
-    learning_rate: optax.ScalarOrSchedule,
-    b1: Scalar = 0.9,
-    b2: Scalar = 0.999,
-    eps: Scalar = 1e-8,
-    *,
-    weight_decay: WeightDecay = None,
-    mask: Mask = None,
-    axes: Mapping[str, Role] | None = None,
-    block_size: int | None = None,
-    partition: Partition = None,
-    solver: SolverName = "auto",
-    nesterov: bool = False,
-    bias_correction: bool = True,
-    mu_dtype: jax.typing.DTypeLike | None = None,
-    nu_bits: int | None = None,
+    learning_rate: Rate, b1: Scalar = 0.9, b2: Scalar = 0.999, eps: Scalar = 1e-8, **shared: Unpack[AdamOptions]
 ) -> optax.GradientTransformationExtraArgs:
     """AMSGrad with a block-diagonal second moment, whose eigenvalues never fall.
 
@@ -154,28 +113,12 @@ def block_amsgrad(
         >>> [round(float(x), 2) for x in updates]
         [-0.6, -0.8]
     """
-    averages = Averages(b1, b2, nesterov, bias_correction, mu_dtype)
-    blocking = Blocking.of(axes, block_size, partition, solver, nu_bits)
-    return optimizer(learning_rate, weight_decay, mask, averages, blocking, eps, amsgrad=True)
+    return optimizer(learning_rate, b1, b2, eps, amsgrad=True, **shared)
 
 
-@documented
+@alias()
 def block_adabelief(
-    learning_rate: optax.ScalarOrSchedule,
-    b1: Scalar = 0.9,
-    b2: Scalar = 0.999,
-    eps: Scalar = 1e-8,
-    *,
-    weight_decay: WeightDecay = None,
-    mask: Mask = None,
-    axes: Mapping[str, Role] | None = None,
-    block_size: int | None = None,
-    partition: Partition = None,
-    solver: SolverName = "auto",
-    nesterov: bool = False,
-    bias_correction: bool = True,
-    mu_dtype: jax.typing.DTypeLike | None = None,
-    nu_bits: int | None = None,
+    learning_rate: Rate, b1: Scalar = 0.9, b2: Scalar = 0.999, eps: Scalar = 1e-8, **shared: Unpack[AdamOptions]
 ) -> optax.GradientTransformationExtraArgs:
     """AdaBelief with a block-diagonal second moment, which tracks how far gradients are from their average.
 
@@ -193,6 +136,4 @@ def block_adabelief(
         >>> [round(float(x), 2) for x in updates]
         [-0.6, -0.8]
     """
-    averages = Averages(b1, b2, nesterov, bias_correction, mu_dtype, belief=True)
-    blocking = Blocking.of(axes, block_size, partition, solver, nu_bits)
-    return optimizer(learning_rate, weight_decay, mask, averages, blocking, eps)
+    return optimizer(learning_rate, b1, b2, eps, belief=True, **shared)

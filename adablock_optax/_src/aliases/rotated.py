@@ -1,45 +1,36 @@
 """AdaBlock and Adam in rotated coordinates."""
 
-# ruff: noqa: D417 (`documented` adds the shared arguments.)
+# ruff: noqa: D417 (`alias` adds the shared arguments.)
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, Unpack
 
 import jax
 import optax
 
-from adablock_optax._src.aliases.arguments import documented
-from adablock_optax._src.aliases.chain import Averages, Blocking, Mask, Stage, WeightDecay, optimizer
+from adablock_optax._src.aliases.arguments import AdamOptions, Mask, Rate, alias
+from adablock_optax._src.aliases.chain import axes_in, optimizer
 from adablock_optax._src.axes.roles import Role
 from adablock_optax._src.basics import checks
 from adablock_optax._src.basics.checks import Scalar
-from adablock_optax._src.partitions.resolve import Partition
 from adablock_optax._src.partitions.rules import Diagonal
 from adablock_optax._src.rotation.momentum import Reader
 from adablock_optax._src.rotation.rotate import rotation
 from adablock_optax._src.rotation.sides import Request
-from adablock_optax._src.solvers.dispatch import SolverName
 
 
-@documented
+@alias(weight_decay=0.0, nesterov=True)
 def rotated_adablock(
-    learning_rate: optax.ScalarOrSchedule,
+    learning_rate: Rate,
     b1: Scalar = 0.95,
     b2: Scalar = 0.95,
     eps: Scalar = 1e-8,
     *,
-    weight_decay: WeightDecay = 0.0,
-    mask: Mask = None,
-    axes: Mapping[str, Role] | None = None,
     every: int | jax.Array = 1,
     max_size: int | None = None,
     precision: jax.lax.PrecisionLike = None,
-    block_size: int | None = None,
-    partition: Partition = None,
-    solver: SolverName = "auto",
-    nesterov: bool = True,
-    bias_correction: bool = True,
-    mu_dtype: jax.typing.DTypeLike | None = None,
-    nu_bits: int | None = None,
+    **shared: Unpack[AdamOptions],
 ) -> optax.GradientTransformationExtraArgs:
     """AdaBlock that also sees how each matrix's outputs move together.
 
@@ -69,20 +60,19 @@ def rotated_adablock(
         Vyas et al., "SOAP: Improving and Stabilizing Shampoo using Adam", 2024.
         Lin et al., "Understanding and Improving Shampoo and SOAP via Kullback-Leibler Minimization", 2025.
     """
-    averages = Averages(b1, b2, nesterov, bias_correction, mu_dtype)
-    blocking = Blocking.of(axes, block_size, partition, solver, nu_bits)
-    rotate = _rotation(Request.checked("outputs", max_size, blocking.axes), Reader(b2, mu_dtype), every, precision)
-    return optimizer(learning_rate, weight_decay, mask, averages, blocking, eps, rotation=rotate)
+    request, moments = Request.checked("outputs", max_size, axes_in(shared)), Reader(b2, shared["mu_dtype"])
+    rotated = partial(rotation, request=request, decay=b2, every=every, precision=precision, moments=moments)
+    return optimizer(learning_rate, b1, b2, eps, rotation=rotated, **shared)
 
 
-@documented
+@alias()
 def rotated_adam(
-    learning_rate: optax.ScalarOrSchedule,
+    learning_rate: Rate,
     b1: Scalar = 0.9,
     b2: Scalar = 0.95,
     eps: Scalar = 1e-8,
     *,
-    weight_decay: WeightDecay = 0.0,
+    weight_decay: Rate | None = 0.0,
     mask: Mask = None,
     axes: Mapping[str, Role] | None = None,
     every: int | jax.Array = 1,
@@ -125,19 +115,7 @@ def rotated_adam(
     """
     if tilt is not None:
         checks.decay_rate("tilt", tilt)
-    averages = Averages(b1, b2, nesterov, mu_dtype=mu_dtype)
-    blocking = Blocking.of(axes, block_size=None, partition=Diagonal())
-    moments = Reader(b2, mu_dtype, is_diagonal=True)
-    rotate = _rotation(Request.checked("both", max_size, blocking.axes), moments, every, precision, tilt)
-    return optimizer(learning_rate, weight_decay, mask, averages, blocking, eps, rotation=rotate)
-
-
-def _rotation(
-    request: Request,
-    moments: Reader,
-    every: int | jax.Array,
-    precision: jax.lax.PrecisionLike,
-    tilt: Scalar | None = None,
-) -> Callable[[Stage], Stage]:
-    """Puts a block step under a rotation that turns its momentum, and whose Gram matrices decay as its V does."""
-    return lambda inner: rotation(inner, request, moments.b2, every, precision, moments, tilt)
+    request, moments = Request.checked("both", max_size, axes), Reader(b2, mu_dtype, is_diagonal=True)
+    rotated = partial(rotation, request=request, decay=b2, every=every, precision=precision, moments=moments, tilt=tilt)
+    adam: dict[str, Any] = {"partition": Diagonal(), "nesterov": nesterov, "mu_dtype": mu_dtype}
+    return optimizer(learning_rate, b1, b2, eps, weight_decay=weight_decay, mask=mask, rotation=rotated, **adam)

@@ -1,15 +1,15 @@
 """ADA-FD: full-matrix AdaGrad from a sketch."""
 
-# ruff: noqa: D417 (`documented` adds the shared arguments.)
+# ruff: noqa: D417 (`alias` adds the shared arguments.)
 
 import optax
 
-from adablock_optax._src.aliases.arguments import documented
+from adablock_optax._src.aliases.arguments import Rate, alias
 from adablock_optax._src.basics.checks import Scalar
 from adablock_optax._src.sketch.ada_fd import sketched
 
 
-@documented
+@alias()
 def scale_by_ada_fd(
     sketch_size: int = 20, delta: Scalar = 1.0, *, compensate: bool = False, decay: Scalar | None = None
 ) -> optax.GradientTransformationExtraArgs:
@@ -34,9 +34,9 @@ def scale_by_ada_fd(
     return sketched("scale", 1.0, sketch_size, delta, compensate, decay)
 
 
-@documented
+@alias()
 def ada_fd(
-    learning_rate: optax.ScalarOrSchedule,
+    learning_rate: Rate,
     sketch_size: int = 20,
     delta: Scalar = 1.0,
     *,
@@ -75,9 +75,9 @@ def ada_fd(
     return sketched("mirror descent", learning_rate, sketch_size, delta, compensate, decay, l1, l2)
 
 
-@documented
+@alias()
 def ada_fd_dual_averaging(
-    learning_rate: optax.ScalarOrSchedule,
+    learning_rate: Rate,
     sketch_size: int = 20,
     delta: Scalar = 1.0,
     *,
