@@ -33,9 +33,9 @@ def radablock(
     diagonal, as Adam does. Every V is still updated, so this saves time where the solve is slow, and no memory.
 
     Examples:
-        >>> tx, params = ab.radablock(0.1, num_layers=1), [jnp.ones((4, 1))] * 3
+        >>> tx, params = ab.radablock(0.1, num_layers=1), [{"kernel": jnp.ones((4, 1))}] * 3
         >>> updates, state = tx.update(params, tx.init(params), params)
-        >>> sorted(round(float(update[0, 0]), 2) for update in updates)  # Two of Adam's steps, and one block step.
+        >>> sorted(round(float(layer["kernel"][0, 0]), 2) for layer in updates)  # Two are Adam's steps.
         [-0.1, -0.1, -0.05]
     """
     return optimizer(learning_rate, b1, b2, eps, before_solve=[random_layer_mask(num_layers, seed)], **shared)
@@ -57,9 +57,9 @@ def radablockw(
     It takes `radablock`'s step, and also subtracts `learning_rate * weight_decay * x` from each weight x.
 
     Examples:
-        >>> tx, params = ab.radablockw(0.1, num_layers=1), [jnp.ones((4, 1))] * 3
+        >>> tx, params = ab.radablockw(0.1, num_layers=1), [{"kernel": jnp.ones((4, 1))}] * 3
         >>> updates, state = tx.update(params, tx.init(params), params)
-        >>> sorted(round(float(update[0, 0]), 2) for update in updates)  # Two of Adam's steps, and one block step.
+        >>> sorted(round(float(layer["kernel"][0, 0]), 2) for layer in updates)  # Two are Adam's steps.
         [-0.1, -0.1, -0.05]
     """
     return optimizer(learning_rate, b1, b2, eps, before_solve=[random_layer_mask(num_layers, seed)], **shared)
@@ -87,9 +87,9 @@ def radablock_clip(
         α [1 - 1/(gamma t + 1),  1 + 1/(gamma t)],   α = final_learning_rate * learning_rate(t) / base_learning_rate.
 
     Examples:
-        >>> tx, params = ab.radablock_clip(0.1, num_layers=1), [jnp.ones((4, 1))] * 3
+        >>> tx, params = ab.radablock_clip(0.1, num_layers=1), [{"kernel": jnp.ones((4, 1))}] * 3
         >>> updates, state = tx.update(params, tx.init(params), params)
-        >>> sorted(round(float(update[0, 0]), 2) for update in updates)  # Two of Adam's steps, and one block step.
+        >>> sorted(round(float(layer["kernel"][0, 0]), 2) for layer in updates)  # Two are Adam's steps.
         [-0.1, -0.1, -0.05]
     """
     clip = clip_toward_sgd(learning_rate, final_learning_rate, gamma, base_learning_rate)

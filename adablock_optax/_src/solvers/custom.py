@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from adablock_optax._src.solvers import eigh, guard, spectral
+from adablock_optax._src.solvers import eigh, guard
 from adablock_optax._src.solvers.interface import Solver
 from adablock_optax._src.solvers.problem import Operands, Scalars, Solution, variance_of
 from adablock_optax._src.storage import encoding, packing
@@ -19,18 +19,12 @@ def solve(solver: Solver, operands: Operands, scalars: Scalars, size: int, axis:
         moment *= jnp.where(packing.is_variance(moment), 1, 1 - scalars.shrinkage)
     solution = solver.solve(operands._replace(moment=moment), scalars._replace(shrinkage=None), size, axis, platform)
     diagonal_only = operands._replace(moment=variance_of(moment)[..., None])
-    return eigh.plain(_guard, "other", (solution, diagonal_only), scalars, size, axis)
+    return eigh.in_chunks(
+        lambda chunk: guard.guarded(chunk[0], chunk[1], scalars), (solution, diagonal_only), size, axis
+    )
 
 
 def decoded(moment: Coded, scalars: tuple[()], size: int, axis: int) -> jax.Array:
     """The kernel that takes a whole leaf's V from codes to packed floats. No built-in solver needs it."""
     slots = moment.codes.shape[-1] + 1
-
-    def decode(_: spectral.Eigh, chunk: Coded, scalars: tuple[()]) -> jax.Array:
-        return packing.pack(encoding.decode(chunk), slots)
-
-    return eigh.plain(decode, "other", moment, scalars, size, axis)
-
-
-def _guard(_: spectral.Eigh, chunk: tuple[Solution, Operands], scalars: Scalars) -> Solution:
-    return guard.guarded(*chunk, scalars)
+    return eigh.in_chunks(lambda chunk: packing.pack(encoding.decode(chunk), slots), moment, size, axis)

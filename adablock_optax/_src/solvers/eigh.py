@@ -77,6 +77,11 @@ def plain(
     return map_blocks(lambda chunk: function(eigh, chunk, scalars), arrays, size, axis, chunk_limit(platform, size))
 
 
+def in_chunks(function: Callable[[PyTree], PyTree], arrays: PyTree, size: int, axis: int) -> PyTree:
+    """Maps a function that decomposes nothing over all blocks, in chunks that suit any platform."""
+    return chunks.map_split_blocks(function, arrays, size, axis, chunk_limit("other", size))
+
+
 def map_on_platform(
     function: BlockFunction, platform: str, arrays: PyTree, scalars: PyTree, size: int, axis: int
 ) -> PyTree:

@@ -35,9 +35,9 @@ def random_layer_mask(num_layers: int = 2, seed: int = 0) -> optax.GradientTrans
 
     Examples:
         >>> tx = optax.chain(ab.block_moments(), ab.random_layer_mask(1), ab.precondition())
-        >>> gradients = [jnp.ones((4, 1))] * 3
+        >>> gradients = [{"kernel": jnp.ones((4, 1))}] * 3
         >>> updates, _ = tx.update(gradients, tx.init(gradients))
-        >>> sorted(round(float(update[0, 0]), 2) for update in updates)
+        >>> sorted(round(float(layer["kernel"][0, 0]), 2) for layer in updates)
         [0.5, 1.0, 1.0]
     """
     for name, value in (("num_layers", num_layers), ("seed", seed)):
@@ -54,16 +54,14 @@ def random_layer_mask(num_layers: int = 2, seed: int = 0) -> optax.GradientTrans
         check_pending("random_layer_mask", updates)
         leaves, structure = jax.tree.flatten(updates)
         blocked = [index for index, pending in enumerate(leaves) if pending.layout.size > 1]
-        key = jax.random.fold_in(
-            jax.random.key(seed, impl="threefry2x32"), jnp.asarray(states.unboxed(state.count), jnp.int32)
-        )
+        count = jnp.asarray(states.unboxed(state.count), jnp.int32)
+        key = jax.random.fold_in(jax.random.key(seed, impl="threefry2x32"), count)
         drawn = jax.random.permutation(key, len(blocked)) < num_layers
         for place, index in enumerate(blocked):
             earlier = leaves[index].selected
             selected = drawn[place] if earlier is None else drawn[place] & earlier
             leaves[index] = dataclasses.replace(leaves[index], selected=selected)
-        return jax.tree.unflatten(structure, leaves), RandomLayerMaskState(
-            jnp.asarray(optax.safe_increment(state.count))
-        )
+        new_state = RandomLayerMaskState(jnp.asarray(optax.safe_increment(state.count)))
+        return jax.tree.unflatten(structure, leaves), new_state
 
     return named_stage("random_layer_mask", init, update)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from adablock_optax._src.basics.arithmetic import ratio
 from adablock_optax._src.execution import explicit_axes
 from adablock_optax._src.partitions.layouts import Layout
-from adablock_optax._src.solvers import custom, dispatch, eigh, spectral
+from adablock_optax._src.solvers import custom, dispatch, eigh
 from adablock_optax._src.solvers.problem import Operands, Scalars, variance_of
 from adablock_optax._src.storage import encoding, packing
 from adablock_optax._src.storage.encoding import Coded
@@ -72,11 +72,7 @@ def _encoded(
     arrays: tuple[jax.Array, jax.Array], scalars: tuple[()], size: int, axis: int, *, like: jax.ShapeDtypeStruct
 ) -> Coded:
     """The kernel that finds the nearest codes, from V's diagonal and V. They get the dtype and the slots of `like`."""
-
-    def encode(_: spectral.Eigh, chunk: tuple[jax.Array, jax.Array], scalars: tuple[()]) -> Coded:
-        return encoding.encode(packing.unpack(chunk[1]), like)
-
-    return eigh.plain(encode, "other", arrays, scalars, size, axis)
+    return eigh.in_chunks(lambda chunk: encoding.encode(packing.unpack(chunk[1]), like), arrays, size, axis)
 
 
 def _regrouped(packed: jax.Array, old: Layout, new: Layout) -> jax.Array:
@@ -122,7 +118,7 @@ def _places(index: jax.Array, scalars: tuple[()], size: int, axis: int) -> tuple
 def _block_means(array: jax.Array, scalars: tuple[()], size: int, axis: int) -> jax.Array:
     """The kernel that gives each coordinate its block's mean."""
 
-    def block_means(_: spectral.Eigh, chunk: jax.Array, scalars: tuple[()]) -> jax.Array:
+    def block_means(chunk: jax.Array) -> jax.Array:
         return jnp.broadcast_to(chunk.mean(-1, keepdims=True), chunk.shape)
 
-    return array if size == 1 else eigh.plain(block_means, "other", array, scalars, size, axis)
+    return array if size == 1 else eigh.in_chunks(block_means, array, size, axis)

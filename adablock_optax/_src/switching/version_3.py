@@ -45,9 +45,8 @@ def _rotation(old: RotationStateV3, fresh: RotationState) -> RotationState:
             axis, target = _axis_of(key), arrays[_axis_of(key)].get(path)
             frame = _frame(name, shape, old.bases[name], key)
             vectors, gram = (x.reshape(frame.count, 1, *x.shape[-2:]) for x in (vectors, gram))
-            if target is not None and state.used_slots(target) == state.slots(
-                frame, Side(axis, frame.lengths[axis], 1)
-            ):
+            slots = state.slots(frame, Side(axis, frame.lengths[axis], tiles=1))
+            if target is not None and state.used_slots(target) == slots:
                 arrays[axis][path] = _packed(vectors, gram, level.ravel(), target)
             else:  # The long side of a stack of thin matrices is no longer rotated.
                 inner_state = _turned_back(inner_state, path, frame, axis, vectors)
@@ -72,11 +71,9 @@ def _packed(vectors: jax.Array, gram: jax.Array, level: jax.Array, like: jax.Arr
 
 def _frame(name: str, shape: tuple[int, ...], bases: Mapping[str, jax.Array], key: str) -> Frame:
     """The first way to see the leaf as matrices that gives the saved bases their keys and their shapes."""
+    own = {side: _read(array).shape for side, array in bases.items()}
     for role in _roles(shape, bases):
-        frame, own = (
-            Frame(shape, role.inputs, role.outputs, role.groups),
-            {side: _read(array).shape for side, array in bases.items()},
-        )
+        frame = Frame(shape, role.inputs, role.outputs, role.groups)
         stack_shape = (*(shape[axis] for axis in role.stack), *role.groups[1:])
         if all(found == (*stack_shape, *[frame.lengths[_axis_of(side)]] * 2) for side, found in own.items()):
             return frame
