@@ -1,5 +1,6 @@
 """The aliases share one set of arguments and one warning, and the tools know their defaults."""
 
+import contextlib
 import inspect
 import pydoc
 import warnings
@@ -71,6 +72,38 @@ def test_only_the_leaves_in_the_mask_decay(name):
     updates, _ = jax.jit(tx.update)(optax.tree.zeros_like(params), tx.init(params), params)
     np.testing.assert_allclose(updates["kernel"], -0.1 * 0.5 * np.float64(params["kernel"]), rtol=1e-6)
     assert not updates["bias"].any()
+
+
+@pytest.mark.parametrize(
+    ("name", "argument"), [("rotated_adam", "weight_decay"), ("adablock_muon", "weight_decay"), ("ada_fd", "l2")]
+)
+def test_an_injected_decay_needs_the_parameters_only_if_it_is_not_zero(name, argument):
+    static = {"static_args": "sketch_size"} if name == "ada_fd" else {}
+    tx, gradients = optax.inject_hyperparams(getattr(ab, name), **static)(0.1), tree()
+    update, state = jax.jit(tx.update), tx.init(gradients)
+    expected, _ = update(gradients, state, tree(1))
+    chex.assert_trees_all_close(update(gradients, state)[0], expected, atol=1e-6)
+    decaying = optax.tree.set(state, **{argument: jnp.float32(0.5)})
+    with pytest.raises(Exception, match=f"needs `params`, since `{argument}` is 0.5"):
+        jax.block_until_ready(update(gradients, decaying))
+    with contextlib.suppress(Exception):  # JAX would raise the same error again when the process ends.
+        jax.effects_barrier()
+
+
+@pytest.mark.parametrize(
+    ("name", "wrong"),
+    [
+        ("rotated_adam", {"b2": None}),
+        ("rotated_adablock", {"b1": None}),
+        ("rotated_adam", {"weight_decay": "1e-4"}),
+        ("adablock", {"learning_rate": "1e-3"}),
+        ("ada_fd", {"learning_rate": "1e-3"}),
+        ("adablockw", {"mask": {"kernal": True, "bias": False}}),
+    ],
+)
+def test_a_wrong_argument_is_named_before_the_first_step(name, wrong):
+    with pytest.raises((TypeError, ValueError), match=f"`{next(iter(wrong))}` must be"):
+        getattr(ab, name)(**{"learning_rate": 0.1} | wrong).init(tree())
 
 
 @pytest.mark.parametrize("name", ONCE_WITHOUT_DECAY)

@@ -56,12 +56,27 @@ def test_a_rotated_optimizer_takes_over_from_adam(name):
     schedule, gradients = optax.linear_schedule(1.0, 0.5, 400), correlated(340)
     adam, tx = optax.nadam(schedule, 0.95, 0.95), make(name, None, schedule, b1=0.95)
     _, adam_state = run(adam, gradients[:300])
-    state = ab.from_adam(adam_state, tx.init(gradients[0]))
-    np.testing.assert_array_equal(state[0].inner_state[0].mu, adam_state[0].mu)
+    state = ab.from_adam(adam_state, tx.init(gradients[0]), b1=0.95, b2=0.95)
+    np.testing.assert_allclose(state[0].inner_state[0].mu, adam_state[0].mu, rtol=1e-5)
     assert state[-1].count == 300
     ratios = size_ratios(run(tx, gradients[300:], state)[0], run(adam, gradients[300:], adam_state)[0])
     assert 0.4 < ratios.min() <= ratios.max() < 2
     assert 0.7 < np.median(ratios) < 1.3
+
+
+@pytest.mark.parametrize("steps", [20, 100])
+def test_rotated_adam_takes_over_from_adam_with_no_jump_when_both_have_their_defaults(steps):
+    """Their `b2` differ. Adam's V, read with our bias correction, gives steps two to five times too long."""
+    gradients, adam, tx = correlated(steps + 1), optax.nadam(1.0), ab.rotated_adam(1.0)
+    _, adam_state = run(adam, gradients[:steps])
+    found, _ = run(tx, gradients[steps:], ab.from_adam(adam_state, tx.init(gradients[0])))
+    assert 0.6 < size_ratios(found, run(adam, gradients[steps:], adam_state)[0]).item() < 1.3
+
+
+def test_a_rotated_optimizer_refuses_the_moments_of_adopt():
+    _, adopt = run(optax.contrib.adopt(1.0), 1e-3 * correlated(50))
+    with pytest.raises(ValueError, match="Adamax or ADOPT"):
+        ab.from_adam(adopt, ab.rotated_adam(1.0).init(correlated(1)[0]))
 
 
 def test_any_rotation_of_adam_takes_over_from_adam():
@@ -101,6 +116,48 @@ def test_a_leaf_that_migrate_adds_gets_a_basis_and_the_others_keep_theirs():
     for seed in range(13, 60):
         updates, moved = jax.jit(tx.update)(grown(seed), moved)
         assert 0.005 < np.sqrt(np.mean(updates["new"] ** 2)) < 0.2
+
+
+@both_aliases
+@pytest.mark.filterwarnings("ignore:The axes of some leaves")
+def test_traced_axes_restart_only_the_leaves_that_the_guess_misread(name):
+    """The square's sides trade places, which the shapes of its state do not show. The table is no longer rotated."""
+    axes = {"kernel": ab.Matrix(0, 1), "square": ab.Matrix(inputs=1, outputs=0), "tok_emb": ab.Lookup()}
+    gradients = {leaf: correlated(160, 8, 8, seed=seed) for seed, leaf in enumerate(axes)}
+    before, after = (jax.tree.map(lambda x, own=own: x[own], gradients) for own in (slice(128), slice(128, None)))
+    guessed, traced = (getattr(ab, name)(1.0, axes=own) for own in (None, axes))
+    _, state = run(guessed, before)
+    fresh = traced.init(jax.tree.map(lambda x: x[0], gradients))
+    with pytest.raises(ValueError, match=r"'tok_emb' has bases .* pass them as `old_axes` and `axes`"):
+        ab.migrate(state, fresh)
+
+    moved = ab.migrate(state, fresh, axes=axes)
+    assert not moved[0].outputs["square"].any()
+    assert not optax.tree.get(moved, "mu")["square"].any()
+    found, unmoved = run(traced, after, moved)[0], run(guessed, after, state)[0]
+    np.testing.assert_allclose(found["kernel"], unmoved["kernel"], atol=1e-3)
+    throughout = run(traced, gradients)[0]
+    for leaf in ("square", "tok_emb"):
+        assert 0.4 < np.median(size_ratios(found[leaf], throughout[leaf][128:])) < 2
+
+    chex.assert_trees_all_equal(ab.migrate(moved, fresh, old_axes=axes, axes=axes)[0].outputs, moved[0].outputs)
+
+
+@pytest.mark.parametrize("migrate", [ab.migrate, jax.jit(ab.migrate)], ids=["eager", "jit"])
+def test_opening_a_state_keeps_the_rate_that_the_run_has_injected(migrate):
+    tx = optax.inject_hyperparams(ab.rotated_adam)(1e-2)
+    state = optax.tree.set(tx.init(tree()), learning_rate=jnp.float32(1e-4))
+    for saved in (state, serialization.msgpack_restore(serialization.to_bytes(state))):
+        assert migrate(saved, tx.init(tree())).hyperparams["learning_rate"] == np.float32(1e-4)
+    grown = tx.init(tree() | {"added": jnp.ones((4, 4))})
+    assert migrate(state, grown).hyperparams["learning_rate"] == np.float32(1e-2)
+
+
+@both_aliases
+def test_the_bases_of_a_matrix_that_has_had_only_zero_gradients_fit(name):
+    _, state = run(getattr(ab, name)(0.1), {"kernel": 0 * correlated(3)})
+    with jax.debug_nans():
+        assert ab.diagnostics(state)["kernel/rotated/outputs_off_diagonal"] == 0
 
 
 @both_aliases

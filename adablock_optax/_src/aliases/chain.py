@@ -40,6 +40,8 @@ def optimizer(
 
     All further arguments go to `block_step`. The chain's `init` gives one warning for all that its stages have guessed.
     """
+    if learning_rate is not None:  # As in Optax, None leaves the direction unscaled.
+        checks.number_or_schedule("learning_rate", learning_rate)
     stages = [*block_step(b1, b2, eps, **of_the_step), *after_solve]
     if rotation is not None:
         stages = [rotation(optax.chain(*stages))]
@@ -74,9 +76,24 @@ def axes_in(options: Options) -> Axes | None:
 
 def _decay_weights(weight_decay: Rate, mask: Mask) -> Stage:
     """`optax.add_decayed_weights`, with the same state, but needing no parameters when there is no decay."""
-    if isinstance(weight_decay, int | float) and weight_decay == 0 and mask is None:
-        return optax.identity()
-    return optax.add_decayed_weights(weight_decay, mask)
+    checks.number_or_schedule("weight_decay", weight_decay)
+    decay = optax.add_decayed_weights(weight_decay, mask)
+
+    def init(params: optax.Params) -> optax.OptState:
+        try:
+            return decay.init(params)
+        except ValueError as error:
+            raise ValueError(f"`mask` must be a pytree prefix of the parameters, or give one. {error}") from None
+
+    def update(
+        updates: optax.Updates, state: optax.OptState, params: optax.Params | None = None
+    ) -> tuple[optax.Updates, optax.OptState]:
+        if params is None and not callable(weight_decay):
+            checks.zero_without_params("weight_decay", weight_decay)
+            return updates, state
+        return decay.update(updates, state, params)
+
+    return optax.GradientTransformation(init, update)
 
 
 def clip_toward_sgd(

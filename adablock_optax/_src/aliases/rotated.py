@@ -60,6 +60,7 @@ def rotated_adablock(
         Vyas et al., "SOAP: Improving and Stabilizing Shampoo using Adam", 2024.
         Lin et al., "Understanding and Improving Shampoo and SOAP via Kullback-Leibler Minimization", 2025.
     """
+    _check_decays(b1, b2)
     request, moments = Request.checked("outputs", max_size, axes_in(shared)), Reader(b2, shared["mu_dtype"])
     rotated = partial(rotation, request=request, decay=b2, every=every, precision=precision, moments=moments)
     return optimizer(learning_rate, b1, b2, eps, rotation=rotated, **shared)
@@ -113,9 +114,16 @@ def rotated_adam(
         Vyas et al., "SOAP: Improving and Stabilizing Shampoo using Adam", 2024.
         Lin et al., "Understanding and Improving Shampoo and SOAP via Kullback-Leibler Minimization", 2025.
     """
+    _check_decays(b1, b2)
     if tilt is not None:
         checks.decay_rate("tilt", tilt)
     request, moments = Request.checked("both", max_size, axes), Reader(b2, mu_dtype, is_diagonal=True)
     rotated = partial(rotation, request=request, decay=b2, every=every, precision=precision, moments=moments, tilt=tilt)
     adam: dict[str, Any] = {"partition": Diagonal(), "nesterov": nesterov, "mu_dtype": mu_dtype}
     return optimizer(learning_rate, b1, b2, eps, weight_decay=weight_decay, mask=mask, rotation=rotated, **adam)
+
+
+def _check_decays(b1: Scalar, b2: Scalar) -> None:
+    """`block_moments` takes None for either, but a rotation turns m, and its Gram matrices decay as V does."""
+    checks.decay_rate("b1", b1)
+    checks.decay_rate("b2", b2)

@@ -29,7 +29,8 @@ def about(doubts: Mapping[trees.Path, str], remedy: str = _REMEDY) -> str | None
     remarks = trees.listed([f"'{trees.name_of(path)}' {doubt}" for path, doubt in doubts.items()])
     return (
         f"The axes of some leaves are guessed from their names and shapes, and may be wrong: {remarks}. "
-        f"To read them from the model, {remedy}. A run in progress moves to other blocks with ab.migrate."
+        f"To read them from the model, {remedy}. A run in progress then goes on from "
+        "ab.migrate(state, tx.init(params), axes=axes)."
     )
 
 

@@ -69,6 +69,28 @@ def positive(name: str, value: object) -> None:
         raise ValueError(f"`{name}` must be positive and finite, got {value}.")
 
 
+def number_or_schedule(name: str, value: object) -> None:
+    """Refuses what is neither, such as the text "1e-4" that a YAML file gives."""
+    if not (callable(value) or isinstance(value, numbers.Real) or hasattr(value, "dtype")):
+        raise TypeError(f"`{name}` must be a number or a schedule, got {shown(value)}.")
+
+
+def zero_without_params(name: str, value: Scalar) -> None:
+    """Checks that a decay or a penalty is 0, for an `update` that was given no parameters.
+
+    `optax.inject_hyperparams` makes even a default of 0 a traced value. That is checked when the step runs.
+    """
+
+    def check(known: Scalar) -> None:
+        if np.any(known):
+            raise ValueError(f"`update` needs `params`, since `{name}` is {known}.")
+
+    if is_traced(value):
+        jax.lax.cond(jax.numpy.any(value != 0), lambda: jax.debug.callback(check, value), lambda: None)
+    else:
+        check(value)
+
+
 def decay_rate(name: str, value: object) -> None:
     """Checks `0 <= value < 1`, unless the value is traced."""
     number = _known_number(name, value)

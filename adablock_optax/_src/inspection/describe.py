@@ -116,7 +116,10 @@ def _real_leaves(params: trees.PyTree) -> trees.PyTree:
         dtype = trees.dtype_of(leaf)
         if dtype is None:
             name = trees.name_of(path)
-            raise TypeError(f"`params` must hold arrays, but has a {type(leaf).__name__} at '{name}'.")
+            raise TypeError(
+                f"`params` must hold arrays, but has a {type(leaf).__name__} at '{name}'. Pass the tree that the "
+                "optimizer gets, such as eqx.filter(model, eqx.is_inexact_array)."
+            )
         is_complex = jnp.issubdtype(dtype, jnp.complexfloating)
         return jax.eval_shape(only_split.init, leaf).inner_state if is_complex else leaf
 

@@ -19,13 +19,17 @@ def report(rotation: state.RotationState, request: Request) -> Iterator[tuple[tr
         for path, array in arrays.items():
             if state.used_slots(array):
                 frame = request.frame(path, array.shape[:-1])
-                side, figure = frame and frame.side(axis), jnp.array(jnp.nan, trees.state_dtype(array.dtype))
-                if frame and side and state.suits(array, frame, axis):
+                if frame and (side := frame.side(axis)) and state.suits(array, frame, axis):
                     figure = _off_diagonal(explicit_axes.replicated(array), frame.count, side)
+                else:
+                    figure = jnp.array(jnp.nan, trees.state_dtype(array.dtype))
                 yield path, {f"{NAMES[axis]}_off_diagonal": figure}
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _off_diagonal(array: jax.Array, count: int, side: Side) -> jax.Array:
-    basis, level = state.unpacked(trees.widened(array).reshape(count, -1), side)
-    return nan_unless((level > 0).any() | ~array.any(), bases.misfit(basis.gram).mean())
+    rows = trees.widened(array).reshape(count, -1)
+    basis, level = state.unpacked(rows, side)
+    # With no gradient so far, the state holds zeros before the first step, and the identity after it.
+    is_unused = ~rows.any() | (rows == state.packed(basis, level, rows.shape[1])).all()
+    return nan_unless((level > 0).any() | is_unused, bases.misfit(basis.gram).mean())

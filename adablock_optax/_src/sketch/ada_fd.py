@@ -53,6 +53,7 @@ def sketched(
 ) -> optax.GradientTransformationExtraArgs:
     """ADA-FD with this rule for its step. The other arguments are those of `ada_fd`."""
     sketch_size = checks.static_int("sketch_size", sketch_size, 2)
+    checks.number_or_schedule("learning_rate", learning_rate)
     checks.positive("delta", delta)
     if decay is not None:
         checks.decay_rate("decay", decay)
@@ -88,9 +89,12 @@ def sketched(
     def update(
         updates: optax.Updates, state: AdaFDState, params: optax.Params | None
     ) -> tuple[optax.Updates, AdaFDState]:
+        if params is None:
+            if dual:
+                raise ValueError("`update` needs `params` for dual averaging.")
+            checks.zero_without_params("l1", l1)
+            checks.zero_without_params("l2", l2)
         needs_params = dual or any(penalty is not None for penalty in penalties)
-        if needs_params and params is None:
-            raise ValueError("`update` needs `params` for dual averaging, and when `l1` or `l2` is not known to be 0.")
         count = jnp.asarray(optax.safe_increment(state.count))
         rate = learning_rate(state.count) if callable(learning_rate) else learning_rate
         numbers = Numbers(count, rate, delta, decay, *penalties)

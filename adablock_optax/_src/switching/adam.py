@@ -40,7 +40,11 @@ def _check_shapes(path: trees.Path, adams: tuple[int, ...], ours: tuple[int, ...
 
 
 def _our_moments(
-    adam: optax.ScaleByAdamState, fresh: MomentsState, decays: tuple[Scalar, Scalar] | None, longest: int
+    adam: optax.ScaleByAdamState,
+    fresh: MomentsState,
+    decays: tuple[Scalar, Scalar] | None,
+    longest: int,
+    is_trusted: bool,
 ) -> MomentsState:
     """Adam's moments, with a request to count them as `longest` steps or fewer. Codes stay at 0."""
     steps, has_slots = jnp.asarray(states.unboxed(adam.count)), isinstance(fresh, BlockMomentsState)
@@ -50,7 +54,7 @@ def _our_moments(
         count = jnp.where(steps > 0, jnp.iinfo(jnp.int32).max, 0)
 
     # Under jit, moments that are not Adam's cannot be refused. The optimizer then starts afresh.
-    is_adams = lookalikes.check(adam) if decays is None else True
+    is_adams = is_trusted or lookalikes.check(adam)
 
     def moved(factor: Scalar, old: jax.Array) -> jax.Array:
         return jnp.where(is_adams, factor * trees.widened(jnp.asarray(old)), 0)
@@ -105,7 +109,8 @@ def from_adam(
     Args:
         adam_state: The running optimizer's whole state.
         fresh_state: The new optimizer's `init(params)`. It must use bias correction, as it does by default.
-        b1: Adam's `b1`. It and `b2` are needed only if Adam's decays are not the new optimizer's.
+        b1: Adam's `b1`. Without it and `b2`, Adam's decays are taken to be the new optimizer's, or Optax's defaults if
+            the new one is rotated.
         b2: Adam's `b2`. If only one of the two is given, the other is Optax's default.
         history: How many steps Adam's moments count as. At Adam's true count, the blocks would take `1 / (1 - b2)`
             steps to make a difference.
@@ -116,8 +121,8 @@ def from_adam(
         >>> tx = ab.adablockw(schedule)
         >>> state = ab.from_adam(adam_state, tx.init(params))
     """
-    decays = None
-    if b1 is not None or b2 is not None:
+    decays, has_decays = None, b1 is not None or b2 is not None
+    if has_decays or states.find(fresh_state, RotationState):  # A rotated alias's defaults are not Adam's.
         decays = 0.9 if b1 is None else b1, 0.999 if b2 is None else b2
         checks.decay_rate("b1", decays[0])
         checks.decay_rate("b2", decays[1])
@@ -133,7 +138,7 @@ def from_adam(
 
     def convert(old: optax.OptState | None, new: optax.OptState) -> MomentsState | None:
         if isinstance(new, MomentsState) and isinstance(old, optax.ScaleByAdamState):
-            return _our_moments(old, new, decays, history)
+            return _our_moments(old, new, decays, history, is_trusted=has_decays)
         if isinstance(new, MomentsState) or (old is None and states.find(new, *MOMENTS_STATES)):
             raise ValueError(
                 f"`adam_state` has no Adam state under the same wrappers as `fresh_state` has AdaBlock's.{advice}"

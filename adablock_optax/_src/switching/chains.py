@@ -1,6 +1,7 @@
 """Pairs up the states of two optimizers, through their chains and wrappers."""
 
 import collections
+import functools
 from collections.abc import Callable, Mapping
 
 import jax
@@ -21,11 +22,13 @@ Convert = Callable[[optax.OptState | None, optax.OptState], optax.OptState | Non
 _POSITIONS = optax.ScaleByScheduleState, ClipSpectrumState, RandomLayerMaskState
 
 
-def carried_over(running: optax.OptState, fresh: optax.OptState, convert: Convert, steps: jax.Array) -> optax.OptState:
+def carried_over(
+    running: optax.OptState, fresh: optax.OptState, convert: Convert, steps: jax.Array, with_hyperparams: bool = False
+) -> optax.OptState:
     """`fresh`, with each state converted or copied from its partner in `running`.
 
     Partners are of the same kind and lie under the same wrappers. Their places in a chain do not matter. A schedule
-    that has no partner is set to `steps`, and injected hyperparameters stay as they are in `fresh`.
+    that has no partner is set to `steps`, and injected hyperparameters are copied only `with_hyperparams`.
     """
     spare = collections.defaultdict(list)
     for keys, node in jax.tree.leaves_with_path(running, is_leaf=is_state):
@@ -40,8 +43,9 @@ def carried_over(running: optax.OptState, fresh: optax.OptState, convert: Conver
             return converted
         if old is None or type(old) is not type(new):
             return new._replace(count=filled(new.count, steps)) if isinstance(new, _POSITIONS) else new
-        fields = [name for name in new._fields if name != "hyperparams"]
-        return new._replace(**{f: carried_over(getattr(old, f), getattr(new, f), convert, steps) for f in fields})
+        names = [name for name in new._fields if with_hyperparams or name != "hyperparams"]
+        inner = functools.partial(carried_over, convert=convert, steps=steps, with_hyperparams=with_hyperparams)
+        return new._replace(**{name: inner(getattr(old, name), getattr(new, name)) for name in names})
 
     return jax.tree.map_with_path(carry, fresh, is_leaf=is_state)
 

@@ -1,6 +1,7 @@
 """Moves a running job to another partition, another `nu_bits`, a changed model or today's format."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from adablock_optax._src import pickles
+from adablock_optax._src.axes.roles import Role
 from adablock_optax._src.basics import checks, states, trees
 from adablock_optax._src.basics.scopes import standard_promotion
 from adablock_optax._src.inspection.given import Given
@@ -39,13 +41,17 @@ def _read(state: MomentsState, given: Given, names: str) -> tuple[dict[trees.Pat
 
 @dataclasses.dataclass
 class _Migration:
-    """Converts the states of a chain in its order. `precondition`'s needs the leaves of the moments before it."""
+    """Converts the states of a chain in its order. `precondition`'s needs the leaves of the moments before it.
+
+    The `restarted` leaves are treated as added, since their moments are in the coordinates of another rotation.
+    """
 
     old: Given
     new: Given
     gradients: dict[trees.Path, jax.Array]
     steps: jax.Array
     only_copies: bool
+    restarted: set[trees.Path]
     before: dict[trees.Path, _Leaf] = dataclasses.field(default_factory=dict)
     after: dict[trees.Path, _Leaf] = dataclasses.field(default_factory=dict)
     same_blocks: jax.Array | bool = True
@@ -61,11 +67,14 @@ class _Migration:
             return self.peaks(old, new)
         return None
 
+    def kept(self, tree: trees.PyTree) -> dict[trees.Path, jax.Array]:
+        return {path: leaf for path, leaf in trees.leaves_by_path(tree).items() if path not in self.restarted}
+
     def rotation(self, old: RotationState, new: RotationState) -> RotationState:
         return RotationState(
             chains.filled(new.steps, states.unboxed(old.steps)),
-            chains.with_arrays(new.inputs, trees.leaves_by_path(old.inputs)),
-            chains.with_arrays(new.outputs, trees.leaves_by_path(old.outputs)),
+            chains.with_arrays(new.inputs, self.kept(old.inputs)),
+            chains.with_arrays(new.outputs, self.kept(old.outputs)),
             chains.carried_over(old.inner_state, new.inner_state, self.convert, self.steps),
         )
 
@@ -73,6 +82,7 @@ class _Migration:
         self.before, old_is_valid = _read(old, self.old, "`state` and `old`")
         self.after, new_is_valid = _read(new, self.new, "`new_state` and `new`")
         self.check_leaves()
+        self.before = {path: leaf for path, leaf in self.before.items() if path not in self.restarted}
         if old.mu is None and new.mu is not None:
             raise ValueError("`state` has no first moment, and `new_state` needs one.")
 
@@ -84,7 +94,7 @@ class _Migration:
             moments.append(jax.tree.map(chains.placed_like, fresh, moment_states.rescaled(moment, 1, self.same_blocks)))
         return moment_states.with_moments(new, moments)._replace(
             count=chains.filled(new.count, states.unboxed(old.count)),
-            mu=chains.with_arrays(new.mu, trees.leaves_by_path(old.mu)),
+            mu=chains.with_arrays(new.mu, self.kept(old.mu)),
             nu_scale=chains.filled(new.nu_scale, self.nu_scale(old)),
         )
 
@@ -97,7 +107,7 @@ class _Migration:
 
     def peaks(self, old: PreconditionState, new: PreconditionState) -> PreconditionState:
         moved = {}
-        for path, peaks in trees.leaves_by_path(None if new.peaks is None else old.peaks).items():
+        for path, peaks in self.kept(None if new.peaks is None else old.peaks).items():
             if path in self.after:
                 layout, moment = self.before[path]
                 peaks = regrouping.moved_peaks(trees.widened(peaks), moment, layout, self.after[path].layout)
@@ -132,18 +142,20 @@ def _paths(state: optax.OptState) -> set[trees.Path]:
     return {path for tree in like_params for path in trees.leaves_by_path(tree)}
 
 
-def _have_the_same_blocks(state: optax.OptState, new_state: optax.OptState) -> bool:
+def _shapes(state: optax.OptState) -> list[dict[trees.Path, tuple[int, ...]]]:
+    """Those of all the arrays in each state of moments."""
+    moments = (trees.leaves_by_path(own) for _, own in states.find(state, *MOMENTS_STATES))
+    return [{path: trees.shape_of(leaf) for path, leaf in own.items()} for own in moments]
+
+
+def _have_the_same_fingerprints(state: optax.OptState, new_state: optax.OptState) -> bool:
     """Whether the moments can be copied, with no need to know their partition. Under jit, that cannot be told."""
 
-    def layouts(own: optax.OptState) -> list[object]:
-        found: list[object] = []
-        for _, moments in states.find(own, *MOMENTS_STATES):
-            mark = states.unboxed(moments.fingerprint)
-            found.append(object() if checks.is_traced(mark) or trees.shape_of(mark) else int(mark))
-            found.append({path: trees.shape_of(leaf) for path, leaf in trees.leaves_by_path(moments).items()})
-        return found
+    def marks(own: optax.OptState) -> list[object]:
+        found = (states.unboxed(moments.fingerprint) for _, moments in states.find(own, *MOMENTS_STATES))
+        return [object() if checks.is_traced(mark) or trees.shape_of(mark) else int(mark) for mark in found]
 
-    return layouts(state) == layouts(new_state)
+    return marks(state) == marks(new_state)
 
 
 @standard_promotion
@@ -153,6 +165,8 @@ def migrate(
     *,
     old: Partition = None,
     new: Partition = None,
+    old_axes: Mapping[str, Role] | None = None,
+    axes: Mapping[str, Role] | None = None,
     gradients: optax.Updates | None = None,
 ) -> optax.OptState:
     """The state with which another AdaBlock optimizer goes on from this one, with no jump in step size.
@@ -164,9 +178,11 @@ def migrate(
     An added leaf starts with m = 0. It measures its variances in its first 32 steps, which are Adam's and of the usual
     size. For that the optimizer's own count, but no schedule's, is rounded down to a multiple of 32.
 
-    A rotated optimizer's state moves only to another that rotates the same sides of the leaves that both have.
+    A rotated optimizer's state moves only to another that rotates the same sides, with the same `max_size`. A rotated
+    leaf to which the new axes give other inputs or outputs starts again, as if it were added.
 
     It also opens a state in an earlier format: `migrate(saved, tx.init(params))`, with the same optimizer as before.
+    Where nothing changes but the format, injected hyperparameters keep their saved values.
 
     Args:
         state: The running optimizer's whole state. It may be the plain nested dict that msgpack or Orbax gives with no
@@ -176,6 +192,8 @@ def migrate(
             that it was given neither, or is `rotated_adam`.
         new: The new optimizer's. A wrong `old` or `new` raises. Under jit, only V's diagonal is then kept. Outside
             jit, neither is needed if the blocks and the leaves stay as they were.
+        old_axes: The running optimizer's `axes`, unless `old` holds them.
+        axes: The new optimizer's, unless `new` holds them.
         gradients: One gradient of the new model. Each added leaf's variance is then its mean square, and it takes
             block steps from the start.
 
@@ -191,15 +209,20 @@ def migrate(
         state = restoring.typed_like(new_state, state)
     _check_is_ours("state", state)
     state = version_3.upgraded(state, new_state)
-    rotations.check_alike(state, new_state, _paths(state) & _paths(new_state))
+    old_given, new_given = Given.of(old, axes=old_axes), Given.of(new, axes=axes)
 
+    restarted: set[trees.Path] = set()
     if moments := states.find(state, *MOMENTS_STATES):
         steps = history.History.of(moments[0][1]).wanted
+        restarted = rotations.seen_otherwise(state, new_state, old_given.axes, new_given.axes)
     else:
         steps = states.unboxed(states.find(state, RotationState)[0][1].steps)
-    only_copies = old is None and new is None and _have_the_same_blocks(state, new_state)
-    migration = _Migration(Given.of(old), Given.of(new), trees.leaves_by_path(gradients), steps, only_copies)
-    return chains.carried_over(state, new_state, migration.convert, steps)
+    rotations.check_alike(state, new_state, (_paths(state) & _paths(new_state)) - restarted)
+
+    only_opens = all(x is None for x in (old, new, old_axes, axes)) and _shapes(state) == _shapes(new_state)
+    only_copies = only_opens and _have_the_same_fingerprints(state, new_state)
+    migration = _Migration(old_given, new_given, trees.leaves_by_path(gradients), steps, only_copies, restarted)
+    return chains.carried_over(state, new_state, migration.convert, steps, with_hyperparams=only_opens)
 
 
 def _check_is_ours(name: str, state: optax.OptState) -> None:

@@ -3,8 +3,10 @@
 import jax
 import optax
 
+from adablock_optax._src.axes.roles import Axes
 from adablock_optax._src.basics import states, trees
-from adablock_optax._src.rotation.state import RotationState, RotationStateV3, rotated_sides
+from adablock_optax._src.rotation.sides import Request
+from adablock_optax._src.rotation.state import RotationState, RotationStateV3, arrays_of, rotated_sides
 
 _ADVICE = "Start from the new optimizer's init(params), with a schedule that begins where the old one's stopped."
 
@@ -19,15 +21,34 @@ def refuse(**named_states: optax.OptState) -> None:
             )
 
 
+def seen_otherwise(
+    state: optax.OptState, new_state: optax.OptState, old: Axes | None, new: Axes | None
+) -> set[trees.Path]:
+    """The rotated leaves whose inputs and outputs are others under the `new` axes than under the `old` ones."""
+    before, after = _shapes(state), _shapes(new_state)
+    rotated = rotated_sides(state).keys() | rotated_sides(new_state).keys()
+    return {
+        path
+        for path in rotated & before.keys() & after.keys()
+        if Request("both", None, old).frame(path, before[path]) != Request("both", None, new).frame(path, after[path])
+    }
+
+
+def _shapes(state: optax.OptState) -> dict[trees.Path, tuple[int, ...]]:
+    """Those of the leaves that pass through a rotation."""
+    sides = (side for _, rotation in states.find(state, RotationState) for side in arrays_of(rotation).values())
+    return {path: array.shape[:-1] for side in sides for path, array in side.items()}
+
+
 def check_alike(state: optax.OptState, new_state: optax.OptState, leaves: set[trees.Path]) -> None:
     """Raises unless each of the leaves has the same rotated sides in both states."""
     old, new = rotated_sides(state), rotated_sides(new_state)
     for path in sorted(leaves):
         if old.get(path) != new.get(path):
             raise ValueError(
-                f"Leaf '{trees.name_of(path)}' has bases that fill the slots {old.get(path, {})} in `state`, but "
-                f"{new.get(path, {})} in `new_state`. Moments cannot move from one rotation to another, or to none. "
-                f"{_ADVICE}"
+                f"Leaf '{trees.name_of(path)}' has bases of other sizes in `state` than in `new_state`: in floats a "
+                f"weight, {old.get(path, 'none')} and {new.get(path, 'none')}. If only the optimizers' `axes` differ, "
+                f"pass them as `old_axes` and `axes`. Otherwise its rotated moments cannot be used. {_ADVICE}"
             )
 
 
