@@ -84,7 +84,7 @@ def test_an_injected_decay_needs_the_parameters_only_if_it_is_not_zero(name, arg
     expected, _ = update(gradients, state, tree(1))
     chex.assert_trees_all_close(update(gradients, state)[0], expected, atol=1e-6)
     decaying = optax.tree.set(state, **{argument: jnp.float32(0.5)})
-    with pytest.raises(Exception, match=f"needs `params`, since `{argument}` is 0.5"):
+    with pytest.raises(Exception, match=f"needs `params`, since `{argument}` is not 0"):
         jax.block_until_ready(update(gradients, decaying))
     with contextlib.suppress(Exception):  # JAX would raise the same error again when the process ends.
         jax.effects_barrier()

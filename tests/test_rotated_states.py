@@ -131,7 +131,8 @@ def test_traced_axes_restart_only_the_leaves_that_the_guess_misread(name):
     with pytest.raises(ValueError, match=r"'tok_emb' has bases .* pass them as `old_axes` and `axes`"):
         ab.migrate(state, fresh)
 
-    moved = ab.migrate(state, fresh, axes=axes)
+    with pytest.warns(UserWarning, match="starts again: 'square'; 'tok_emb'"):
+        moved = ab.migrate(state, fresh, axes=axes)
     assert not moved[0].outputs["square"].any()
     assert not optax.tree.get(moved, "mu")["square"].any()
     found, unmoved = run(traced, after, moved)[0], run(guessed, after, state)[0]
@@ -141,6 +142,25 @@ def test_traced_axes_restart_only_the_leaves_that_the_guess_misread(name):
         assert 0.4 < np.median(size_ratios(found[leaf], throughout[leaf][128:])) < 2
 
     chex.assert_trees_all_equal(ab.migrate(moved, fresh, old_axes=axes, axes=axes)[0].outputs, moved[0].outputs)
+
+
+def test_a_partition_beside_axes_that_stay_the_same_restarts_no_leaf():
+    axes = {"square": ab.Matrix(inputs=1, outputs=0)}
+    old, new = (ab.rotated_adablock(1.0, axes=axes, **own) for own in ({"partition": ab.Diagonal()}, {"block_size": 4}))
+    _, state = run(old, {"square": correlated(5, 8, 8)})
+    moved = ab.migrate(state, new.init({"square": jnp.ones((8, 8))}), old=ab.Diagonal(), new=ab.fan_in(4, axes=axes))
+    chex.assert_trees_all_equal(moved[0].outputs, state[0].outputs)
+
+
+def test_new_axes_are_refused_where_the_inner_state_cannot_start_again():
+    state = ab.rotate(optax.scale_by_adam()).init({"square": jnp.ones((8, 8))})
+    with pytest.raises(ValueError, match="rotate 'square' otherwise"):
+        ab.migrate(state, state, axes={"square": ab.Matrix(inputs=1, outputs=0)})
+
+
+def test_another_optimizer_keeps_its_own_injected_rate():
+    old, new = optax.inject_hyperparams(ab.adablock)(0.5), optax.inject_hyperparams(ab.adablockw)(0.25)
+    assert ab.migrate(old.init(tree()), new.init(tree())).hyperparams["learning_rate"] == 0.25
 
 
 @pytest.mark.parametrize("migrate", [ab.migrate, jax.jit(ab.migrate)], ids=["eager", "jit"])

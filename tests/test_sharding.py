@@ -7,6 +7,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -136,6 +137,24 @@ def test_a_rotation_of_a_sharded_leaf(name, kind, spec):
     assert_sharded_like(state, mesh, spec)
     if spec == P("x"):
         assert not COLLECTIVE.search(text)
+
+
+@pytest.mark.parametrize("name", ["rotated_adam", "rotated_adablock"])
+@pytest.mark.parametrize("spec", [P(), P(None, "y"), P("x", "y")], ids=["replicated", "one axis", "both axes"])
+def test_a_rotation_leaves_a_data_parallel_steps_shardings_as_they_were(name, spec):
+    """Otherwise a step with `in_shardings`, or one that was compiled ahead, refuses its own results."""
+    tx, mesh = make(name), jax.make_mesh((2, 2), ("x", "y"), (AxisType.Auto,) * 2)
+    params = jax.device_put({"kernel": normal(32, 16)}, NamedSharding(mesh, spec))
+    batch = jax.device_put(normal(8, 32), NamedSharding(mesh, P("x")))
+
+    def step(carry, batch):
+        gradients = jax.grad(lambda params: jnp.mean((batch @ params["kernel"]) ** 2))(carry[0])
+        updates, state = tx.update(gradients, carry[1], carry[0])
+        return optax.apply_updates(carry[0], updates), state
+
+    after = jax.jit(step)((params, tx.init(params)), batch)
+    for array in jax.tree.leaves(after):
+        assert array.sharding.is_equivalent_to(NamedSharding(mesh, spec if array.ndim else P()), array.ndim)
 
 
 @both_meshes

@@ -6,6 +6,7 @@ import numbers
 import jax
 import numpy as np
 
+from adablock_optax._src.basics.ensembles import for_any_member
 from adablock_optax._src.basics.messages import shown
 
 Scalar = float | jax.Array
@@ -81,14 +82,13 @@ def zero_without_params(name: str, value: Scalar) -> None:
     `optax.inject_hyperparams` makes even a default of 0 a traced value. That is checked when the step runs.
     """
 
-    def check(known: Scalar) -> None:
-        if np.any(known):
-            raise ValueError(f"`update` needs `params`, since `{name}` is {known}.")
+    def refuse() -> None:
+        raise ValueError(f"`update` needs `params`, since `{name}` is not 0.")
 
     if is_traced(value):
-        jax.lax.cond(jax.numpy.any(value != 0), lambda: jax.debug.callback(check, value), lambda: None)
-    else:
-        check(value)
+        jax.lax.cond(for_any_member(jax.numpy.any(value != 0)), lambda: jax.debug.callback(refuse), lambda: None)
+    elif np.any(value):
+        refuse()
 
 
 def decay_rate(name: str, value: object) -> None:

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from adablock_optax._src.axes.roles import Axes, Role
+from adablock_optax._src.partitions.choosers import FanIn
 from adablock_optax._src.partitions.resolve import Partition, partition_and_axes
 from adablock_optax._src.partitions.rules import Diagonal
 from adablock_optax._src.rotation.sides import SidesName
@@ -29,6 +30,11 @@ class Given(NamedTuple):
     def of(cls, partition: Partition, block_size: int | None = None, axes: Mapping[str, Role] | None = None) -> "Given":
         """From the arguments as the user gave them."""
         return cls(*partition_and_axes(block_size, partition, axes), partition is None and block_size is None)
+
+    @property
+    def tells_the_axes(self) -> bool:
+        """Whether they are given, or surely guessed. Beside another partition, the optimizer may have had any."""
+        return self.axes is not None or isinstance(self.partition, FanIn)
 
     def partition_under(self, sides: SidesName | None) -> Partition:
         """The partition of the alias that rotates these sides."""

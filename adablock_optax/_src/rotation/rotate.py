@@ -48,7 +48,8 @@ def rotate(
 
     Args:
         inner: Any transformation that returns a direction, such as `optax.scale_by_adam()`. Put the weight decay and
-            the learning rate after the rotation.
+            the learning rate after the rotation. One that keeps a copy of the parameters, as Prodigy does, would
+            misread that copy once the bases have turned.
         sides: `"outputs"`, `"inputs"` or `"both"`. A side of length n keeps 2 n² floats.
         decay: The decay rate of the Gram matrices T. That of the inner second moment suits it.
         every: The steps from one refresh of the bases to the next. Each of the first 80 steps has one.

@@ -66,7 +66,7 @@ class Stack:
         return {path: arrays[path] for path in self.paths}
 
     def _joined(self, arrays: Arrays) -> jax.Array:
-        return stacking.stacked([arrays[path] for path in self.paths], self.dtype)
+        return stacking.stacked([spreading.entering(arrays[path]) for path in self.paths], self.dtype)
 
     def _parted(self, joined: jax.Array, like: Arrays) -> dict[trees.Path, jax.Array]:
         joined = joined.reshape(len(self.paths), *like[self.paths[0]].shape)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from adablock_optax._src.basics.checks import Scalar
+from adablock_optax._src.basics.ensembles import for_any_member
 from adablock_optax._src.basics.scopes import standard_promotion
 from adablock_optax._src.execution import explicit_axes, spreading
 from adablock_optax._src.rotation import bases, guards
@@ -166,18 +167,7 @@ def _refreshed_if_due(turnables: Sequence[_Turnable], products: Products, scalar
     def refreshed(turnables: list[_Turnable]) -> list[_Turnable]:
         return [_refreshed(own, products, is_due) for own in turnables]
 
-    return jax.lax.cond(_for_any_member(is_due), refreshed, lambda same: same, list(turnables))
-
-
-@jax.custom_batching.custom_vmap
-def _for_any_member(flag: jax.Array) -> jax.Array:
-    """The flag. Under `vmap` it is one flag for the whole batch, or the conditional would always run both branches."""
-    return flag
-
-
-@_for_any_member.def_vmap
-def _over_the_batch(size: int, is_batched: Sequence[bool], flags: jax.Array) -> tuple[jax.Array, bool]:
-    return _for_any_member(flags.any()), False
+    return jax.lax.cond(for_any_member(is_due), refreshed, lambda same: same, list(turnables))
 
 
 def _refreshed(old: _Turnable, products: Products, is_due: jax.Array | bool) -> _Turnable:

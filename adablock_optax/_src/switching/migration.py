@@ -142,20 +142,21 @@ def _paths(state: optax.OptState) -> set[trees.Path]:
     return {path for tree in like_params for path in trees.leaves_by_path(tree)}
 
 
-def _shapes(state: optax.OptState) -> list[dict[trees.Path, tuple[int, ...]]]:
-    """Those of all the arrays in each state of moments."""
-    moments = (trees.leaves_by_path(own) for _, own in states.find(state, *MOMENTS_STATES))
-    return [{path: trees.shape_of(leaf) for path, leaf in own.items()} for own in moments]
+def _shapes(state: optax.OptState) -> dict[trees.Path, tuple[int, ...]]:
+    return {path: trees.shape_of(leaf) for path, leaf in trees.leaves_by_path(state).items()}
 
 
-def _have_the_same_fingerprints(state: optax.OptState, new_state: optax.OptState) -> bool:
+def _have_the_same_blocks(state: optax.OptState, new_state: optax.OptState) -> bool:
     """Whether the moments can be copied, with no need to know their partition. Under jit, that cannot be told."""
 
-    def marks(own: optax.OptState) -> list[object]:
-        found = (states.unboxed(moments.fingerprint) for _, moments in states.find(own, *MOMENTS_STATES))
-        return [object() if checks.is_traced(mark) or trees.shape_of(mark) else int(mark) for mark in found]
+    def layouts(own: optax.OptState) -> list[object]:
+        found: list[object] = []
+        for _, moments in states.find(own, *MOMENTS_STATES):
+            mark = states.unboxed(moments.fingerprint)
+            found += [object() if checks.is_traced(mark) or trees.shape_of(mark) else int(mark), _shapes(moments)]
+        return found
 
-    return marks(state) == marks(new_state)
+    return layouts(state) == layouts(new_state)
 
 
 @standard_promotion
@@ -179,10 +180,11 @@ def migrate(
     size. For that the optimizer's own count, but no schedule's, is rounded down to a multiple of 32.
 
     A rotated optimizer's state moves only to another that rotates the same sides, with the same `max_size`. A rotated
-    leaf to which the new axes give other inputs or outputs starts again, as if it were added.
+    leaf to which the new axes give other inputs or outputs starts again, as if it were added, with a warning.
 
     It also opens a state in an earlier format: `migrate(saved, tx.init(params))`, with the same optimizer as before.
-    Where nothing changes but the format, injected hyperparameters keep their saved values.
+    In a call with only those two arguments, whose states have the same arrays, injected hyperparameters keep their
+    saved values.
 
     Args:
         state: The running optimizer's whole state. It may be the plain nested dict that msgpack or Orbax gives with no
@@ -211,16 +213,16 @@ def migrate(
     state = version_3.upgraded(state, new_state)
     old_given, new_given = Given.of(old, axes=old_axes), Given.of(new, axes=axes)
 
-    restarted: set[trees.Path] = set()
     if moments := states.find(state, *MOMENTS_STATES):
         steps = history.History.of(moments[0][1]).wanted
-        restarted = rotations.seen_otherwise(state, new_state, old_given.axes, new_given.axes)
     else:
         steps = states.unboxed(states.find(state, RotationState)[0][1].steps)
+    restarted = rotations.to_restart(state, new_state, old_given, new_given)
     rotations.check_alike(state, new_state, (_paths(state) & _paths(new_state)) - restarted)
 
-    only_opens = all(x is None for x in (old, new, old_axes, axes)) and _shapes(state) == _shapes(new_state)
-    only_copies = only_opens and _have_the_same_fingerprints(state, new_state)
+    asks_nothing = all(x is None for x in (old, new, old_axes, axes))
+    only_copies = asks_nothing and _have_the_same_blocks(state, new_state)
+    only_opens = asks_nothing and _shapes(state) == _shapes(new_state)
     migration = _Migration(old_given, new_given, trees.leaves_by_path(gradients), steps, only_copies, restarted)
     return chains.carried_over(state, new_state, migration.convert, steps, with_hyperparams=only_opens)
 

@@ -3,10 +3,11 @@
 import jax
 import optax
 
-from adablock_optax._src.axes.roles import Axes
-from adablock_optax._src.basics import states, trees
+from adablock_optax._src.basics import messages, states, trees
+from adablock_optax._src.inspection.given import Given
 from adablock_optax._src.rotation.sides import Request
 from adablock_optax._src.rotation.state import RotationState, RotationStateV3, arrays_of, rotated_sides
+from adablock_optax._src.stages.moment_states import MOMENTS_STATES
 
 _ADVICE = "Start from the new optimizer's init(params), with a schedule that begins where the old one's stopped."
 
@@ -21,17 +22,21 @@ def refuse(**named_states: optax.OptState) -> None:
             )
 
 
-def seen_otherwise(
-    state: optax.OptState, new_state: optax.OptState, old: Axes | None, new: Axes | None
-) -> set[trees.Path]:
-    """The rotated leaves whose inputs and outputs are others under the `new` axes than under the `old` ones."""
+def to_restart(state: optax.OptState, new_state: optax.OptState, old: Given, new: Given) -> set[trees.Path]:
+    """The rotated leaves whose inputs and outputs are others under the new axes than under the old ones."""
+    if not (old.tells_the_axes and new.tells_the_axes):
+        return set()
     before, after = _shapes(state), _shapes(new_state)
-    rotated = rotated_sides(state).keys() | rotated_sides(new_state).keys()
-    return {
-        path
-        for path in rotated & before.keys() & after.keys()
-        if Request("both", None, old).frame(path, before[path]) != Request("both", None, new).frame(path, after[path])
-    }
+    former, latter = (Request("both", None, given.axes) for given in (old, new))
+    rotated = (rotated_sides(state).keys() | rotated_sides(new_state).keys()) & before.keys() & after.keys()
+    changed = {path for path in rotated if former.frame(path, before[path]) != latter.frame(path, after[path])}
+    if changed:
+        names = trees.listed([f"'{trees.name_of(path)}'" for path in sorted(changed)])
+        if not states.find(state, *MOMENTS_STATES):
+            raise ValueError(f"The new axes rotate {names} otherwise, and the inner state cannot follow. {_ADVICE}")
+        hint = " If the running optimizer had axes too, pass them as `old_axes`." * (old.axes is None)
+        messages.warn(f"The new axes rotate these leaves otherwise, so their state starts again: {names}.{hint}")
+    return changed
 
 
 def _shapes(state: optax.OptState) -> dict[trees.Path, tuple[int, ...]]:
