@@ -15,7 +15,7 @@ from benchmarks.harness.runs import Runs
 from benchmarks.harness.training import Knobs
 from benchmarks.render import overview
 
-CONTESTS = {contest.name: contest for contest in (*niches.CONTESTS, *race.CONTESTS, language.SMALL)}
+CONTESTS = {contest.name: contest for contest in (*niches.CONTESTS, *race.CONTESTS, *language.CONTESTS)}
 EQUATIONS = "burgers", "poisson", "poisson-sampled", "helmholtz"
 
 
