@@ -185,5 +185,5 @@ def test_traffic_counts_a_loops_every_turn():
 
 @pytest.mark.several_devices
 def test_adablock_exchanges_nothing_where_muon_does():
-    assert growth.exchanged("AdaBlock-16", 128, axis=0) == 0
+    assert growth.exchanged("adablockw", 128, axis=0) == 0
     assert growth.exchanged("Muon", 128, axis=1) == 4 * (1 + 5 * 128**2)  # A norm, and a Gram matrix in each iteration.

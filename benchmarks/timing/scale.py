@@ -1,4 +1,4 @@
-"""Compile time for a tree of 100 matrices, and memory for one shaped like GPT-2 small. It needs about 7 GB."""
+"""Compile time for trees of many matrices, and memory for one shaped like GPT-2 small. It needs about 7 GB."""
 
 import time
 from typing import Any
@@ -6,18 +6,33 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from tqdm import tqdm
 
 import adablock_optax as ab
 from benchmarks.harness import cli, results
 from benchmarks.tasks import full_size
 from benchmarks.timing import clock
 
-SHAPES = ((256, 256), (256, 1024), (1024, 256), (256, 768))
+TREES = {
+    "100 of four shapes": [(256, 256), (256, 1024), (1024, 256), (256, 768)] * 25,
+    "100 of 32 × 32": [(32, 32)] * 100,
+    "1,000 of 32 × 32": [(32, 32)] * 1000,
+}
+OPTIMIZERS = {
+    "Adam": optax.adam(1e-3),
+    "adablock": ab.adablock(1e-3, solver="native"),
+    "adablock, 8 bits": ab.adablock(1e-3, solver="native", nu_bits=8),
+    "adablock, portable": ab.adablock(1e-3, solver="portable"),
+    "adablock, eigh": ab.adablock(1e-3, solver="eigh"),
+    "rotated_adam": ab.rotated_adam(1e-3),
+    "rotated_adablock": ab.rotated_adablock(1e-3),
+    "ada_fd": ab.ada_fd(1e-3),
+}
 
 
-def compile_seconds(tx: optax.GradientTransformation) -> float:
+def compile_seconds(tx: optax.GradientTransformation, shapes: list[tuple[int, int]]) -> float:
     """The time to trace, lower and compile the update, from cold."""
-    params = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in SHAPES * 25]
+    params = [{"kernel": jax.ShapeDtypeStruct(shape, jnp.float32)} for shape in shapes]
     state = jax.eval_shape(tx.init, params)
     jax.clear_caches()
     start = time.perf_counter()
@@ -26,17 +41,13 @@ def compile_seconds(tx: optax.GradientTransformation) -> float:
 
 
 def compile_times() -> list[dict[str, Any]]:
-    """The least of three tries for each optimizer."""
-    optimizers = {
-        "optax.adam": optax.adam(1e-3),
-        "adablock, native": ab.adablock(1e-3, solver="native"),
-        "adablock, native, 8 bits": ab.adablock(1e-3, solver="native", nu_bits=8),
-        "adablock, portable": ab.adablock(1e-3, solver="portable"),
-        "adablock, eigh": ab.adablock(1e-3, solver="eigh"),
-        "ada_fd": ab.ada_fd(1e-3),
-    }
-    seconds = {name: min(compile_seconds(tx) for _ in range(3)) for name, tx in optimizers.items()}
-    return [{"optimizer": name, "seconds": x, "÷ Adam": x / seconds["optax.adam"]} for name, x in seconds.items()]
+    """Adam's seconds on each tree, and the others' over those. Each is the lesser of two tries."""
+    rows = {name: {"optimizer": "Adam, in seconds" if name == "Adam" else name} for name in OPTIMIZERS}
+    for title, shapes in tqdm(TREES.items()):
+        seconds = {name: min(compile_seconds(tx, shapes) for _ in range(2)) for name, tx in OPTIMIZERS.items()}
+        for name, own in seconds.items():
+            rows[name][title] = own if name == "Adam" else own / seconds["Adam"]
+    return list(rows.values())
 
 
 def memory(solver: Any, bits: int) -> dict[str, Any]:
