@@ -79,7 +79,8 @@ def _bare_call(run: Result, result: Result) -> dict[str, str]:
     """An alias with its defaults, beside the tuned entries of the same contest."""
     about = result["contest"]
     columns = {"with defaults": run["losses"], "our best": final_losses(result, our_best(result))}
-    for adam in {"Adam", "AdamW"} & result["entries"].keys():  # The larger language models have neither.
+    adam = "Adam" if "Adam" in result["entries"] else "AdamW"
+    if adam in result["entries"]:  # The larger language models have neither.
         columns["tuned Adam"] = final_losses(result, adam)
     row = {"contest": about["name"], "call": f"`{run['alias']}`", "rate": run["rate"], "measure": about["measure"]}
     return row | {heading: over_seeds(own, about["stored_as"], with_range=False) for heading, own in columns.items()}

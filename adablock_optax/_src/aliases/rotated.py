@@ -4,7 +4,7 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, Unpack
+from typing import Unpack
 
 import jax
 import optax
@@ -119,8 +119,8 @@ def rotated_adam(
         checks.decay_rate("tilt", tilt)
     request, moments = Request.checked("both", max_size, axes), Reader(b2, mu_dtype, is_diagonal=True)
     rotated = partial(rotation, request=request, decay=b2, every=every, precision=precision, moments=moments, tilt=tilt)
-    adam: dict[str, Any] = {"partition": Diagonal(), "nesterov": nesterov, "mu_dtype": mu_dtype}
-    return optimizer(learning_rate, b1, b2, eps, weight_decay=weight_decay, mask=mask, rotation=rotated, **adam)
+    adam = partial(optimizer, partition=Diagonal(), nesterov=nesterov, mu_dtype=mu_dtype)
+    return adam(learning_rate, b1, b2, eps, weight_decay=weight_decay, mask=mask, rotation=rotated)
 
 
 def _check_decays(b1: Scalar, b2: Scalar) -> None:

@@ -9,15 +9,9 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
-from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import sdy
-from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from adablock_optax._src.execution import sharding
-
-FORWARD, BACKWARD = int(sdy.PropagationDirection.FORWARD), int(sdy.PropagationDirection.BACKWARD)
+from adablock_optax._src.execution import identities, sharding
 
 
 def axes_that_divide(count: int, mesh: AbstractMesh, names: Sequence[str]) -> tuple[str, ...]:
@@ -44,8 +38,12 @@ def spread(stack: jax.Array) -> jax.Array:
 
 
 def entering(array: jax.Array) -> jax.Array:
-    """The same array, on its way to be spread. Its own sharding stays as it is."""
-    return _fence.bind(array, allowed=FORWARD) if sharding.on_auto_mesh(array) else array
+    """The same array, on its way to be spread. Its own sharding stays as it is.
+
+    The compiler takes a replicated array for one that has no preference. With no fence, it would spread a data-parallel
+    model's parameters along with the stack.
+    """
+    return identities.fenced(array, identities.FORWARD) if sharding.on_auto_mesh(array) else array
 
 
 def gathered_like(result: jax.Array, like: jax.Array) -> jax.Array:
@@ -56,20 +54,5 @@ def gathered_like(result: jax.Array, like: jax.Array) -> jax.Array:
     """
     if not sharding.on_auto_mesh(result):
         return result
-    result = _fence.bind(result, allowed=BACKWARD)
+    result = identities.fenced(result, identities.BACKWARD)
     return jnp.where(jax.lax.optimization_barrier(False), jax.lax.stop_gradient(like).astype(result.dtype), result)
-
-
-def _lower_fence(context: mlir.LoweringRuleContext, value: ir.Value, *, allowed: int) -> list[ir.Value]:
-    is_shardy = jax.config.values.get("jax_use_shardy_partitioner", True)  # XLA's older partitioner has no barrier.
-    return [sdy.propagation_barrier(value, allowed) if is_shardy else value]
-
-
-# An identity across which the compiler carries a sharding in only the `allowed` direction. It takes a replicated array
-# for one that has no preference, so it would otherwise spread a data-parallel model's parameters along with the stack.
-_fence = Primitive("adablock_fence")
-_fence.def_impl(lambda x, allowed: x)
-_fence.def_abstract_eval(lambda x, allowed: x)
-mlir.register_lowering(_fence, _lower_fence)
-batching.defvectorized(_fence)
-ad.deflinear(_fence, lambda cotangent, allowed: [cotangent])

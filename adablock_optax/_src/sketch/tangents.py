@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from adablock_optax._src.basics.arithmetic import ratio
 from adablock_optax._src.basics.scopes import standard_promotion
-from adablock_optax._src.execution.derivatives import first_order_only
+from adablock_optax._src.execution.identities import first_order_only
 from adablock_optax._src.sketch.basis import svd
 from adablock_optax._src.sketch.columns import combine, inner, with_last
 

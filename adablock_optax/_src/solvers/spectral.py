@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from adablock_optax._src.basics.arithmetic import nan_unless
 from adablock_optax._src.basics.scopes import standard_promotion
-from adablock_optax._src.execution.derivatives import first_order_only
+from adablock_optax._src.execution.identities import first_order_only
 from adablock_optax._src.solvers import guard, lifting, problem
 from adablock_optax._src.solvers.problem import Operands, Scalars, Solution
 from adablock_optax._src.storage import encoding, packing

@@ -44,17 +44,17 @@ def _our_moments(
     fresh: MomentsState,
     decays: tuple[Scalar, Scalar] | None,
     longest: int,
-    is_trusted: bool,
+    is_adams: jax.Array | bool,
 ) -> MomentsState:
-    """Adam's moments, with a request to count them as `longest` steps or fewer. Codes stay at 0."""
+    """Adam's moments, with a request to count them as `longest` steps or fewer. Codes stay at 0.
+
+    Under jit, moments that are not Adam's cannot be refused. Unless `is_adams`, the optimizer then starts afresh.
+    """
     steps, has_slots = jnp.asarray(states.unboxed(adam.count)), isinstance(fresh, BlockMomentsState)
     count, first, second = steps, jnp.array(1.0), jnp.array(1.0)
     if decays is not None:  # They need not be ours, so the bias is taken out now. At the largest count there is none.
         first, second = (ratio(1, 1 - rate**steps) for rate in decays)
         count = jnp.where(steps > 0, jnp.iinfo(jnp.int32).max, 0)
-
-    # Under jit, moments that are not Adam's cannot be refused. The optimizer then starts afresh.
-    is_adams = is_trusted or lookalikes.check(adam)
 
     def moved(factor: Scalar, old: jax.Array) -> jax.Array:
         return jnp.where(is_adams, factor * trees.widened(jnp.asarray(old)), 0)
@@ -138,7 +138,7 @@ def from_adam(
 
     def convert(old: optax.OptState | None, new: optax.OptState) -> MomentsState | None:
         if isinstance(new, MomentsState) and isinstance(old, optax.ScaleByAdamState):
-            return _our_moments(old, new, decays, history, is_trusted=has_decays)
+            return _our_moments(old, new, decays, history, is_adams=has_decays or lookalikes.check(old))
         if isinstance(new, MomentsState) or (old is None and states.find(new, *MOMENTS_STATES)):
             raise ValueError(
                 f"`adam_state` has no Adam state under the same wrappers as `fresh_state` has AdaBlock's.{advice}"

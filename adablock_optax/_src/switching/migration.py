@@ -137,12 +137,11 @@ class _Migration:
 
 def _paths(state: optax.OptState) -> set[trees.Path]:
     """Those of the leaves that have moments or bases."""
-    like_params = [own.nu for _, own in states.find(state, *MOMENTS_STATES)]
-    like_params += [side for _, own in states.find(state, RotationState) for side in (own.inputs, own.outputs)]
-    return {path for tree in like_params for path in trees.leaves_by_path(tree)}
+    with_moments = (path for _, own in states.find(state, *MOMENTS_STATES) for path in trees.leaves_by_path(own.nu))
+    return {*with_moments, *rotations.leaf_shapes(state)}
 
 
-def _shapes(state: optax.OptState) -> dict[trees.Path, tuple[int, ...]]:
+def _array_shapes(state: optax.OptState) -> dict[trees.Path, tuple[int, ...]]:
     return {path: trees.shape_of(leaf) for path, leaf in trees.leaves_by_path(state).items()}
 
 
@@ -153,7 +152,7 @@ def _have_the_same_blocks(state: optax.OptState, new_state: optax.OptState) -> b
         found: list[object] = []
         for _, moments in states.find(own, *MOMENTS_STATES):
             mark = states.unboxed(moments.fingerprint)
-            found += [object() if checks.is_traced(mark) or trees.shape_of(mark) else int(mark), _shapes(moments)]
+            found += [object() if checks.is_traced(mark) or trees.shape_of(mark) else int(mark), _array_shapes(moments)]
         return found
 
     return layouts(state) == layouts(new_state)
@@ -222,7 +221,7 @@ def migrate(
 
     asks_nothing = all(x is None for x in (old, new, old_axes, axes))
     only_copies = asks_nothing and _have_the_same_blocks(state, new_state)
-    only_opens = asks_nothing and _shapes(state) == _shapes(new_state)
+    only_opens = asks_nothing and _array_shapes(state) == _array_shapes(new_state)
     migration = _Migration(old_given, new_given, trees.leaves_by_path(gradients), steps, only_copies, restarted)
     return chains.carried_over(state, new_state, migration.convert, steps, with_hyperparams=only_opens)
 

@@ -26,7 +26,7 @@ def to_restart(state: optax.OptState, new_state: optax.OptState, old: Given, new
     """The rotated leaves whose inputs and outputs are others under the new axes than under the old ones."""
     if not (old.tells_the_axes and new.tells_the_axes):
         return set()
-    before, after = _shapes(state), _shapes(new_state)
+    before, after = leaf_shapes(state), leaf_shapes(new_state)
     former, latter = (Request("both", None, given.axes) for given in (old, new))
     rotated = (rotated_sides(state).keys() | rotated_sides(new_state).keys()) & before.keys() & after.keys()
     changed = {path for path in rotated if former.frame(path, before[path]) != latter.frame(path, after[path])}
@@ -39,7 +39,7 @@ def to_restart(state: optax.OptState, new_state: optax.OptState, old: Given, new
     return changed
 
 
-def _shapes(state: optax.OptState) -> dict[trees.Path, tuple[int, ...]]:
+def leaf_shapes(state: optax.OptState) -> dict[trees.Path, tuple[int, ...]]:
     """Those of the leaves that pass through a rotation."""
     sides = (side for _, rotation in states.find(state, RotationState) for side in arrays_of(rotation).values())
     return {path: array.shape[:-1] for side in sides for path, array in side.items()}
