@@ -48,6 +48,10 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("several_devices") and item.config.getoption("--as-users"):
         pytest.skip("needs several devices")
+    solver = item.callspec.params.get("solver") if hasattr(item, "callspec") else None
+    is_native_float64 = solver == "native" and "x64" in item.fixturenames
+    if (is_native_float64 or item.get_closest_marker("cpu_only")) and jax.default_backend() != "cpu":
+        pytest.skip("needs the CPU's solver")
 
 
 settings.register_profile(

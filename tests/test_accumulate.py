@@ -29,6 +29,7 @@ def expected_v(gradients, size=4, axis=0, b2=0.9):
 
 
 def is_native(function, *arguments):
+    """The GPU's call has a name that starts with the CPU's."""
     return cpu.TARGET in jax.jit(function).lower(*arguments).compile().as_text()
 
 
@@ -37,7 +38,7 @@ def is_native(function, *arguments):
     [
         ((70, 900), 16, 0, "float32"),
         ((30, 70), 32, 1, "float32"),
-        ((3, 13, 4500), 5, 1, "float64"),
+        pytest.param((3, 13, 4500), 5, 1, "float64", marks=pytest.mark.cpu_only),
         ((200, 10, 3, 3), 32, (1, 2, 3), "float32"),
     ],
 )
@@ -68,6 +69,7 @@ def test_the_update_is_in_place_and_spares_a_state_that_was_not_donated():
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.cpu_only
 def test_with_no_library_the_update_goes_on_quietly(monkeypatch, tmp_path):
     monkeypatch.setitem(dispatch.CANDIDATES, "auto", (cpu.CpuSolver(tmp_path / "absent.so"),))
     monkeypatch.setattr(dispatch, "_warn_once", messages.warn_once())
@@ -93,6 +95,7 @@ def test_vmap_over_gradients_and_rates():
 
 
 @pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.cpu_only
 def test_derivatives_match_finite_differences(order, x64):
     gradients, change, weights = np.float64(normal(3, 6, 2)), normal(3, 6, 2, seed=1), normal(6, 2, 3, seed=2)
 

@@ -141,7 +141,7 @@ def hard_gradients(size):
     [
         (4, 8, "eigh", "float32"),
         (16, 8, "native", "float32"),
-        (32, 8, "native", "float64"),
+        pytest.param(32, 8, "native", "float64", marks=pytest.mark.cpu_only),
         (16, 16, "native", "float32"),
     ],
 )

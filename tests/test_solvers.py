@@ -115,6 +115,7 @@ def test_the_workspace_does_not_grow_with_the_block_matrices(solver, rows):
 
 @both_solvers
 @pytest.mark.matrix
+@pytest.mark.cpu_only
 def test_many_large_solves_in_one_jit_do_not_deadlock(solver):
     script = f"""
 import jax, jax.numpy as jnp, adablock_optax as ab
@@ -141,6 +142,7 @@ print(f"{{updates['w7'].mean():.2f}}")
         ({"size": 129}, "size"),
     ],
 )
+@pytest.mark.cpu_only
 def test_the_native_boundary_checks_its_buffers(change, message):
     assert ab.solver_in_use() == "native"
     given = {"scalars": (6,), "moment": (8, 3, 3), "direction": (8, 3), "result": (8, 3), "axis": 0, "size": 4} | change
@@ -169,6 +171,7 @@ def assert_update_refused(operands, results, message):
         ({}, "aliases"),
     ],
 )
+@pytest.mark.cpu_only
 def test_the_native_boundary_checks_what_it_adds_to(change, message):
     ones, codes = np.ones((8, 3), np.float32), np.zeros((8, 3, 2), np.int8)
     given = {
@@ -191,6 +194,7 @@ def test_the_native_boundary_checks_what_it_adds_to(change, message):
         ({}, "alias"),
     ],
 )
+@pytest.mark.cpu_only
 def test_the_native_boundary_checks_the_floats_that_it_adds_to(change, message):
     ones = np.ones((8, 3, 3), np.float32)
     given = {"rates": np.ones(5, np.float32), "moment": ones, "gradient": ones[..., 0]} | change
@@ -200,6 +204,7 @@ def test_the_native_boundary_checks_the_floats_that_it_adds_to(change, message):
 @every_optimizer
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.matrix
+@pytest.mark.cpu_only
 def test_lowers_for_accelerators_with_no_host_callback(name, platform):
     tx = make(name, l1=0.1) if name == "ada_fd" else make(name)
     text = jax.jit(tx.update).trace(tree(), tx.init(tree()), tree()).lower(lowering_platforms=(platform,)).as_text()
