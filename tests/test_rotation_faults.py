@@ -80,6 +80,21 @@ def test_steps_stay_sane_at_a_spike_and_recover(name, size):
 
 
 @both_aliases
+@pytest.mark.parametrize("size", [1e4, 1e30])
+@pytest.mark.parametrize(
+    "where", [np.s_[0, 1, 2], np.s_[0, :, 2], np.s_[:3, 1]], ids=["one weight", "an output", "an input, three times"]
+)
+@pytest.mark.parametrize("idle_steps", [0, 1], ids=["at once", "behind a layer of zeros"])
+def test_a_spike_in_the_first_gradients_leaves_the_later_steps_their_size(name, size, where, idle_steps):
+    tx, gradients = alias(name, b2=0.9), correlated(300)
+    gradients[:idle_steps] = 0
+    usual, _ = run(tx, gradients)
+    gradients[idle_steps:][where] = size
+    ratios = size_ratios(run(tx, gradients)[0][20:100], usual[20:100])
+    assert 0.75 < np.median(ratios.reshape(4, -1), 1).min() <= np.median(ratios.reshape(4, -1), 1).max() < 1.25
+
+
+@both_aliases
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_an_entry_that_is_not_finite_spoils_only_its_own_weight(name, value):
     gradients = correlated(40)

@@ -16,6 +16,8 @@ from adablock_optax._src.rotation.sides import INPUTS, OUTPUTS
 
 SPIKE = 10
 """A gradient is scaled down until its largest entry is at most this many times the level."""
+FALL, DOUBTFUL_STEPS = 100, 10
+"""If the gradients fall so many times within so many steps of the start, those before were spikes."""
 LEAST_LEVEL, GREATEST_LEVEL = 1e-6, 1e36
 """The first keeps a gradient that follows a tiny one far above Adam's eps. The second keeps its inverse a float."""
 ARITHMETIC_NOISE, ROUNDING_NOISE = 25, 4
@@ -31,27 +33,33 @@ class Tamed(NamedTuple):
         unit: `[count, 1, 1]`. It is smaller than the true one for a spike.
         level: `[count]`: the largest entry of any gradient so far, faded as that gradient's weight has. It is 0 until
             there has been one.
+        starts_again: `[count, 1, 1]`: whether the gradients before this one have turned out to be spikes.
     """
 
     matrices: jax.Array
     unit: jax.Array
     level: jax.Array
+    starts_again: jax.Array
 
 
-def tamed(gradient: jax.Array, level: jax.Array, decay: jax.Array) -> Tamed:
+def tamed(gradient: jax.Array, level: jax.Array, decay: jax.Array, step: jax.Array) -> Tamed:
     """Counts entries that are not finite as 0, and scales down a gradient that dwarfs those before it.
 
     One huge entry is a huge entry everywhere once it is rotated, and would stop the whole matrix for long. A lasting
-    rise gets through all the same, since the level rises tenfold at each step.
+    rise gets through all the same, since the level rises tenfold at each step. The first gradient has nothing
+    before it, so a spike there shows only by the fall that follows.
     """
     gradient = jnp.where(jnp.isfinite(gradient), gradient, 0)
     largest = jnp.abs(gradient).max((1, 2))
+    starts_again = (step <= DOUBTFUL_STEPS) & (largest > 0) & (level / FALL > jnp.maximum(largest, LEAST_LEVEL))
+    level = jnp.where(starts_again, 0, level)
     is_spike = (largest / SPIKE > level) & (level > 0)
     factor = jnp.where(is_spike, SPIKE * level / jnp.where(is_spike, largest, 1), 1)
     allowed = jnp.where(is_spike, SPIKE * level, largest)
     new_level = jnp.clip(jnp.maximum(root(decay) * level, allowed), LEAST_LEVEL, GREATEST_LEVEL)
     unit = jax.lax.stop_gradient(jnp.minimum(largest, GREATEST_LEVEL))[:, None, None]
-    return Tamed(ratio(gradient, unit), unit * factor[:, None, None], jnp.where(largest > 0, new_level, level))
+    new_level = jnp.where(largest > 0, new_level, level)
+    return Tamed(ratio(gradient, unit), unit * factor[:, None, None], new_level, starts_again[:, None, None])
 
 
 def above_noise(

@@ -148,10 +148,11 @@ def _observe(products: Products, scalars: Scalars, stack: Stack, leaves: Leaves)
         old[side.axis], own_level = stack.read(leaves.stored[side.axis], side)
         level = jnp.maximum(level, own_level)  # They are equal, unless one side has started again.
     gradient, decay = stack.matrices(leaves.gradients), jnp.asarray(scalars.decay, stack.dtype)
-    tamed = guards.tamed(gradient, level, decay)
+    tamed = guards.tamed(gradient, level, decay, scalars.step)
     rotated = products.turn(tamed.matrices, bases.vectors_of(old))
     rate = (1 - decay) / (1 - decay ** scalars.step.astype(stack.dtype))
     moments = leaves.moments.matrices(stack) if leaves.moments else None
+    moments = jax.tree.map(lambda moment: jnp.where(tamed.starts_again, 0, moment), moments)
     turnable = _Turnable(bases.observed(old, rotated, rate, products), rotated, moments.mu if moments else None)
     return _Observed(gradient, tamed, moments), turnable
 
