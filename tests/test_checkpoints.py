@@ -4,6 +4,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import orbax.checkpoint as ocp
 import pytest
 from flax import serialization
@@ -75,6 +76,22 @@ def test_state_from_another_partition_is_refused_outside_jit(saved, asked):
     with pytest.raises(ValueError, match="another partition"):
         tx.update(params, state)
     np.testing.assert_allclose(*(jax.jit(tx.update)(params, own)[0] for own in (state, tx.init(params))))
+
+
+@pytest.mark.parametrize("name", ["rotated_adam", "rotated_adablock", "adablockw", "ada_fd"])
+def test_the_state_of_another_optimizer_or_one_with_no_types_is_refused_with_the_way_out(name):
+    tx, other = make(name), make("adablock" if "rotated" in name else "rotated_adam")
+    plain = serialization.to_state_dict(tx.init(tree()))
+    for state in (optax.adamw(0.1).init(tree()), other.init(tree()), plain):
+        with pytest.raises(ValueError, match=r"`state` is not this optimizer's. Start from its init"):
+            tx.update(tree(), state, tree())
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_reshaped_leaf_is_not_blamed_on_new_axes():
+    states = (ab.rotated_adam(0.1).init({"kernel": jnp.ones((8, outputs))}) for outputs in (8, 6))
+    with pytest.raises(ValueError, match=r"Leaf 'kernel' is \(8, 8\) in `state`, but \(8, 6\)"):
+        ab.migrate(*states)
 
 
 def test_the_default_partition_is_part_of_the_format():

@@ -182,7 +182,7 @@ def test_a_second_run_on_two_devices_finds_its_step_in_the_persistent_cache(kind
     for _ in range(2):
         output = python("-W", "error:On an Auto mesh", "-c", CACHED_STEP, kind, "native", "eigh", **settings)
         assert "native True 0.50\neigh False 0.50" in output
-        assert len(list(tmp_path.glob("jit_update_fn*"))) == 2
+        assert len(list(tmp_path.glob("jit_update*"))) == 2
 
 
 def test_a_step_that_will_miss_the_cache_says_how_to_mend_that(tmp_path):

@@ -11,11 +11,13 @@ import optax
 from adablock_optax._src.aliases.arguments import Mask, Options, Rate
 from adablock_optax._src.axes import warning
 from adablock_optax._src.axes.roles import Axes, Role
-from adablock_optax._src.basics import checks
+from adablock_optax._src.basics import checks, states
 from adablock_optax._src.basics.checks import Scalar
 from adablock_optax._src.partitions.resolve import Partition, partition_and_axes
+from adablock_optax._src.rotation.state import RotationState, RotationStateV3
 from adablock_optax._src.solvers.dispatch import SolverName
 from adablock_optax._src.stages.clip import clip_spectrum
+from adablock_optax._src.stages.moment_states import MOMENTS_STATES
 from adablock_optax._src.stages.moments import block_moments
 from adablock_optax._src.stages.precondition import precondition
 
@@ -47,7 +49,28 @@ def optimizer(
         stages = [rotation(optax.chain(*stages))]
     if weight_decay is not None:
         stages.append(_decay_weights(weight_decay, mask))
-    return warning.given_once(optax.chain(*stages, optax.scale_by_learning_rate(learning_rate)))
+    chain = warning.given_once(optax.chain(*stages, optax.scale_by_learning_rate(learning_rate)))
+
+    def update(
+        updates: optax.Updates, state: optax.OptState, params: optax.Params | None = None, **extra_args: Any
+    ) -> tuple[optax.Updates, optax.OptState]:
+        _check_state(state, is_rotated=rotation is not None)
+        return chain.update(updates, state, params, **extra_args)
+
+    return optax.GradientTransformationExtraArgs(chain.init, update)
+
+
+def _check_state(state: optax.OptState, is_rotated: bool) -> None:
+    """After a one-line swap, the likeliest slip is to resume from the former optimizer's checkpoint."""
+    if (
+        not states.find(state, *MOMENTS_STATES)
+        or bool(states.find(state, RotationState, RotationStateV3)) != is_rotated
+    ):
+        raise ValueError(
+            "`state` is not this optimizer's. Start from its init(params). To take over from Adam, use "
+            "ab.from_adam(state, tx.init(params)). To open a checkpoint that was restored with no target, as plain "
+            "dicts, use ab.migrate(state, tx.init(params))."
+        )
 
 
 def block_step(

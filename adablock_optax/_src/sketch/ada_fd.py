@@ -89,6 +89,8 @@ def sketched(
     def update(
         updates: optax.Updates, state: AdaFDState, params: optax.Params | None
     ) -> tuple[optax.Updates, AdaFDState]:
+        if not isinstance(state, AdaFDState):
+            raise ValueError("`state` is not this optimizer's. Start from its init(params), or restore into that.")
         if params is None:
             if dual:
                 raise ValueError("`update` needs `params` for dual averaging.")

@@ -115,13 +115,12 @@ class _Migration:
         return PreconditionState(chains.with_arrays(new.peaks, moved))
 
     def check_leaves(self) -> None:
-        kept = [path for path in self.after if path in self.before]
-        if self.after and self.before and not kept:
+        if self.after and self.before and self.after.keys().isdisjoint(self.before):
             examples = (trees.name_of(next(iter(leaves))) for leaves in (self.before, self.after))
             raise ValueError("`state` and `new_state` share no leaf. Paths look like '{}' and '{}'.".format(*examples))
-        for path in kept:
-            if (old := self.before[path].layout.shape) != (new := self.after[path].layout.shape):
-                raise ValueError(f"Leaf '{trees.name_of(path)}' is {old} in `state`, but {new} in `new_state`.")
+        _refuse_reshaped(
+            *({path: leaf.layout.shape for path, leaf in own.items()} for own in (self.before, self.after))
+        )
 
     def added(self, path: trees.Path, scale: jax.Array) -> _Leaf:
         """A diagonal V for a new leaf. With a V of 0 at a large count, its steps would be several times too long."""
@@ -133,6 +132,12 @@ class _Migration:
             variance = jnp.where(measured > 0, measured, variance)  # Behind a layer of zeros, it starts at 0.
         zeros = jnp.zeros_like(variance_of(fresh))
         return _Leaf(Layout(layout.shape), (zeros + variance.astype(zeros.dtype))[..., None])
+
+
+def _refuse_reshaped(old: Mapping[trees.Path, tuple[int, ...]], new: Mapping[trees.Path, tuple[int, ...]]) -> None:
+    for path, shape in new.items():
+        if old.get(path, shape) != shape:
+            raise ValueError(f"Leaf '{trees.name_of(path)}' is {old[path]} in `state`, but {shape} in `new_state`.")
 
 
 def _paths(state: optax.OptState) -> set[trees.Path]:
@@ -216,6 +221,7 @@ def migrate(
         steps = history.History.of(moments[0][1]).wanted
     else:
         steps = states.unboxed(states.find(state, RotationState)[0][1].steps)
+    _refuse_reshaped(rotations.leaf_shapes(state), rotations.leaf_shapes(new_state))
     restarted = rotations.to_restart(state, new_state, old_given, new_given)
     rotations.check_alike(state, new_state, (_paths(state) & _paths(new_state)) - restarted)
 
