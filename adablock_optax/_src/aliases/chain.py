@@ -62,10 +62,8 @@ def optimizer(
 
 def _check_state(state: optax.OptState, is_rotated: bool) -> None:
     """After a one-line swap, the likeliest slip is to resume from the former optimizer's checkpoint."""
-    if (
-        not states.find(state, *MOMENTS_STATES)
-        or bool(states.find(state, RotationState, RotationStateV3)) != is_rotated
-    ):
+    has_rotation = bool(states.find(state, RotationState, RotationStateV3))
+    if has_rotation != is_rotated or not states.find(state, *MOMENTS_STATES):
         raise ValueError(
             "`state` is not this optimizer's. Start from its init(params). To take over from Adam, use "
             "ab.from_adam(state, tx.init(params)). To open a checkpoint that was restored with no target, as plain "

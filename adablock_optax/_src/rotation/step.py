@@ -152,6 +152,7 @@ def _observe(products: Products, scalars: Scalars, stack: Stack, leaves: Leaves)
     rotated = products.turn(tamed.matrices, bases.vectors_of(old))
     rate = (1 - decay) / (1 - decay ** scalars.step.astype(stack.dtype))
     moments = leaves.moments.matrices(stack) if leaves.moments else None
+    # Only m and a diagonal V go back to the state. Blocks keep their V, which confines a spike to its own weights.
     moments = jax.tree.map(lambda moment: jnp.where(tamed.starts_again, 0, moment), moments)
     turnable = _Turnable(bases.observed(old, rotated, rate, products), rotated, moments.mu if moments else None)
     return _Observed(gradient, tamed, moments), turnable

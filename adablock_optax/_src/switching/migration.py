@@ -118,9 +118,8 @@ class _Migration:
         if self.after and self.before and self.after.keys().isdisjoint(self.before):
             examples = (trees.name_of(next(iter(leaves))) for leaves in (self.before, self.after))
             raise ValueError("`state` and `new_state` share no leaf. Paths look like '{}' and '{}'.".format(*examples))
-        _refuse_reshaped(
-            *({path: leaf.layout.shape for path, leaf in own.items()} for own in (self.before, self.after))
-        )
+        old, new = ({path: leaf.layout.shape for path, leaf in own.items()} for own in (self.before, self.after))
+        _refuse_reshaped(old, new)
 
     def added(self, path: trees.Path, scale: jax.Array) -> _Leaf:
         """A diagonal V for a new leaf. With a V of 0 at a large count, its steps would be several times too long."""
